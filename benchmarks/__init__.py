@@ -1,0 +1,1 @@
+"""Times every op beside its peers: `python -m benchmarks --help`."""

@@ -1,0 +1,79 @@
+"""Checks each result, times it beside the peers, prints a table and writes a CSV."""
+
+import argparse
+import csv
+import importlib
+import importlib.metadata
+import importlib.util
+import re
+import sys
+from dataclasses import asdict, fields
+from pathlib import Path
+
+import torch
+
+from benchmarks.runner import OURS, STOCK, Measurement, measure
+
+OPS = ["gru", "softmax", "layer_norm", "cast", "fc"]
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--ops", nargs="+", choices=OPS, default=OPS)
+    parser.add_argument("--cases", type=re.compile, default="", help="a regular expression for case names")
+    parser.add_argument("--skip", nargs="+", default=[], choices=["torch.compile", "liger", "cublaslt"])
+    parser.add_argument("--csv", type=Path, default=Path("results/benchmarks.csv"))
+    parser.add_argument("--list", action="store_true", help="print the selected cases, and stop")
+    return parser.parse_args()
+
+
+def environment() -> dict[str, object]:
+    return {
+        "card": torch.cuda.get_device_name(),
+        "torch": torch.__version__,
+        "cuda": torch.version.cuda,
+        "cudnn": torch.backends.cudnn.version(),
+        "liger": importlib.metadata.version("liger-kernel") if importlib.util.find_spec("liger_kernel") else "",
+    }
+
+
+def summary(measurements: list[Measurement]) -> str:
+    times = {m.contender: m.device_us for m in measurements}
+    eager = {m.contender: m.eager_us for m in measurements}
+    cells = [f"{name} {'-' if time is None else f'{time:.1f}'}" for name, time in times.items()]
+    return f"{times[STOCK] / times[OURS]:5.2f}x torch, {eager[STOCK] / eager[OURS]:5.2f}x eager | {', '.join(cells)}"
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    selected = [
+        (op, case)
+        for op in arguments.ops
+        for case in importlib.import_module(f"benchmarks.{op}").CASES
+        if arguments.cases.search(case.name)
+    ]
+    if not selected:
+        sys.exit("No case matches: --list prints them all.")
+    if arguments.list:
+        print("\n".join(f"{op} {case.name}" for op, case in selected))
+        return
+    if not torch.cuda.is_available():
+        sys.exit("The benchmarks need a GPU.")
+
+    setting = environment()
+    print(", ".join(f"{name} {value}" for name, value in setting.items() if value), "| device microseconds")
+    arguments.csv.parent.mkdir(parents=True, exist_ok=True)
+    with arguments.csv.open("w", newline="") as file, torch.cuda.stream(torch.cuda.Stream()):
+        writer = csv.DictWriter(file, ["op", "case", "pass", *(f.name for f in fields(Measurement)), *setting])
+        writer.writeheader()
+        for op, case in selected:
+            for pass_name in case.passes:
+                measurements = list(measure(case, pass_name, arguments.skip))
+                writer.writerows({"op": op, "case": case.name, "pass": pass_name, **asdict(m), **setting} for m in measurements)
+                file.flush()
+                print(f"{op} {case.name} {pass_name}".ljust(62), summary(measurements), flush=True)
+            torch.cuda.empty_cache()
+    print(f"Wrote {arguments.csv}")
+
+
+main()

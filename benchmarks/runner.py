@@ -1,0 +1,93 @@
+"""Checks and times one pass of one case."""
+
+import copy
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from benchmarks import timing
+from benchmarks.case import Case, Function
+
+OURS, STOCK, FLOOR = "paddle_ops", "torch", "floor"
+PEER_SLACK = 20  # peers need only be solving the same problem
+
+
+@dataclass
+class Measurement:
+    contender: str
+    device_us: float | None = None
+    eager_us: float | None = None
+    error: float | None = None
+    note: str = ""
+
+
+def run_pass(function: Function, inputs: list[Tensor], seed: Tensor | None) -> list[Tensor]:
+    """The output and, given its gradient, those of the inputs and parameters."""
+    if seed is None:
+        return [function(*inputs)]
+    output = function(*inputs)
+    parameters = list(function.parameters()) if isinstance(function, torch.nn.Module) else []
+    return [output.detach(), *torch.autograd.grad(output, inputs + parameters, seed)]
+
+
+def errors(results: list[Tensor], exact: list[Tensor]) -> list[float]:
+    return [((got.double() - want).norm() / want.norm()).item() for got, want in zip(results, exact, strict=True)]
+
+
+class Judge:
+    """Holds results to float64: within twice torch's own error, plus a rounding unit."""
+
+    def __init__(self, case: Case, stock: Function, inputs: list[Tensor], seed: Tensor | None) -> None:
+        results = run_pass(stock, inputs, seed)
+        if case.exact:
+            self.exact, self.allowed = [result.double() for result in results], [0.0]
+            return
+        wide = copy.deepcopy(stock).double() if isinstance(stock, torch.nn.Module) else stock
+        wide_inputs = [x.detach().double().requires_grad_(x.requires_grad) for x in inputs]
+        self.exact = run_pass(wide, wide_inputs, None if seed is None else seed.double())
+        unit = case.tolerance or torch.finfo(results[0].dtype).eps
+        self.allowed = [2 * error + unit for error in errors(results, self.exact)]
+
+    def worst_error(self, results: list[Tensor], slack: float) -> float:
+        found = errors(results, self.exact)
+        if not all(error <= slack * allowed for error, allowed in zip(found, self.allowed, strict=True)):
+            raise ArithmeticError(f"wrong result: errors {found}, allowed {self.allowed}")
+        return max(found)
+
+
+def measure(case: Case, pass_name: str, skipped: Collection[str]) -> Iterator[Measurement]:
+    """Must run on a side stream. A wrong result of ours raises; a peer's is noted, and left untimed."""
+    backward = pass_name != "forward"
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    contenders = case.make_contenders()
+
+    def make_set() -> tuple[list[Tensor], Tensor | None, int]:
+        inputs = [x.requires_grad_(backward) for x in case.make_inputs()]
+        with torch.no_grad():
+            output = contenders[OURS](*inputs)
+        size = sum(x.nbytes for x in [*inputs, output]) * (2 if backward else 1)
+        return inputs, torch.randn_like(output) if backward else None, size
+
+    inputs, seed, size = make_set()
+    sets = [(inputs, seed), *(make_set()[:2] for _ in range(min(timing.sets_for(size), case.most_sets) - 1))]
+    with torch.set_grad_enabled(backward):
+        judge = Judge(case, contenders[STOCK], inputs, seed)
+        for name, function in contenders.items():
+            if name in skipped:
+                continue
+            try:
+                own_seed = None if seed is None else seed.clone()  # Liger overwrites it
+                error = judge.worst_error(run_pass(function, inputs, own_seed), 1 if name == OURS else PEER_SLACK)
+            except Exception as refusal:
+                if name == OURS:
+                    raise
+                yield Measurement(name, note=str(refusal).strip().partition("\n")[0][:100])
+                continue
+            calls = [partial(run_pass, function, *arguments) for arguments in sets]
+            yield Measurement(name, timing.device_microseconds(calls), timing.eager_microseconds(calls[0]), error)
+    if moved_bytes := case.passes[pass_name]:
+        yield Measurement(FLOOR, timing.floor_microseconds(moved_bytes))

@@ -1,0 +1,43 @@
+"""A PEP 517 backend that builds against the torch already installed.
+
+An extension fits one torch version. An isolated build would fetch the newest torch, and the result
+would not import beside the user's own.
+"""
+
+import ast
+import importlib.util
+import subprocess
+import sys
+from typing import Any
+
+from setuptools.build_meta import *  # noqa: F403
+from toolchain import find_cuda_home
+
+SUPPORTED_TORCH = "torch>=2.11,<2.15"
+
+
+def _expose_installed_packages() -> None:
+    # pip isolates a build through environment variables, which -E ignores.
+    command = [sys.executable, "-E", "-c", "import sys; print(sys.path[1:])"]
+    paths = ast.literal_eval(subprocess.check_output(command, text=True))
+    sys.path += [path for path in paths if path not in sys.path]
+
+
+def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:
+    if importlib.util.find_spec("torch") is None:
+        # torch pins the toolkit's version; the extras add its compiler.
+        return [SUPPORTED_TORCH, "cuda-toolkit[nvcc,crt,nvvm,cccl,cudart]"]
+
+    import torch
+
+    cuda = torch.version.cuda
+    # NVIDIA's wheels hold nvcc from CUDA 13 on. For older ones setup.py asks for a toolkit.
+    if cuda is None or cuda.startswith("12.") or find_cuda_home(cuda.split(".")[0]):
+        return []
+    return [f"cuda-toolkit[nvcc,crt,nvvm,cccl,cudart]=={cuda}.*"]
+
+
+get_requires_for_build_editable = get_requires_for_build_wheel
+get_requires_for_build_sdist = get_requires_for_build_wheel
+
+_expose_installed_packages()

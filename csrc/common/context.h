@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "common/device.h"
+
+struct CUstream_st;
+struct cublasLtContext;
+
+namespace paddle_ops {
+
+// Every grid and block has one dimension, so no count meets the 65,535 limit of grid.y.
+struct LaunchShape {
+  int64_t grid;
+  int block;
+  int cluster = 1;
+  int shared_bytes = 0;
+  bool cooperative = false;
+};
+
+struct Blas {
+  cublasLtContext* handle;
+  void* workspace;
+  size_t workspace_bytes;
+};
+
+// What one call of an op borrows from the framework.
+class Context {
+ public:
+  DeviceLimits device;
+  CUstream_st* stream;
+  int plan_rank = 0;  // where a planner ranks several plans, the one to run; tests walk through all
+
+  // Uninitialised device memory, aligned to 256 bytes, which lives as long as the context.
+  virtual void* scratch(size_t bytes) = 0;
+  virtual Blas blas() = 0;
+  // Told of every launch, for `explain`.
+  virtual void launched(const char* kernel, const LaunchShape& shape) = 0;
+
+  void zero(void* data, size_t bytes);
+
+ protected:
+  ~Context() = default;
+};
+
+}  // namespace paddle_ops

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+namespace paddle_ops {
+
+// Compute capabilities, as major * 10 + minor.
+constexpr int kMmaCapability = 80;      // mma.sync in bf16 and TF32
+constexpr int kClusterCapability = 90;  // clusters, st.async and dependent launch
+
+constexpr int kMaxClusterSize = 16;
+
+// All that a plan may know about a card.
+struct DeviceLimits {
+  int capability;  // the lower of the card's and the one its kernels were compiled for
+  int sm_count;
+  int shared_per_block;
+  // By cluster size: how many clusters run at once when each block fills an SM.
+  std::array<int, kMaxClusterSize + 1> resident_clusters;
+
+  int max_cluster() const {
+    int size = capability >= kClusterCapability ? kMaxClusterSize : 1;
+    while (size > 1 && resident_clusters[size] == 0) --size;
+    return size;
+  }
+};
+
+// The limits of the current device, which has this index. Queried once.
+const DeviceLimits& device_limits(int index);
+
+}  // namespace paddle_ops

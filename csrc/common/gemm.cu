@@ -1,0 +1,130 @@
+#include <cublasLt.h>
+
+#include "common/gemm.h"
+#include "common/launch.cuh"
+
+namespace paddle_ops {
+namespace {
+
+void check(cublasStatus_t status) {
+  if (status == CUBLAS_STATUS_SUCCESS) return;
+  throw std::runtime_error(std::string("paddle_ops: cuBLAS failed: ") + cublasLtGetStatusString(status));
+}
+
+cudaDataType cuda_type(DType type) {
+  switch (type) {
+    case DType::Float16: return CUDA_R_16F;
+    case DType::BFloat16: return CUDA_R_16BF;
+    case DType::Float32: return CUDA_R_32F;
+    default: return CUDA_R_64F;
+  }
+}
+
+cublasComputeType_t compute_type(const GemmOptions& options) {
+  if (options.dtype == DType::Float64) return CUBLAS_COMPUTE_64F;
+  const bool tf32 = options.dtype == DType::Float32 && options.allow_tf32;
+  return tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+}
+
+cublasLtEpilogue_t epilogue(const GemmOptions& options) {
+  if (options.relu) return options.bias ? CUBLASLT_EPILOGUE_RELU_BIAS : CUBLASLT_EPILOGUE_RELU;
+  return options.bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT;
+}
+
+uint32_t alignment(const Matrix& matrix, DType type) {
+  constexpr uintptr_t kMostUseful = 256;
+  const uintptr_t bits = reinterpret_cast<uintptr_t>(matrix.data) | matrix.batch_stride * size_of(type) | kMostUseful;
+  return bits & -bits;
+}
+
+// cuBLAS is column-major, so it sees every row-major matrix transposed.
+void describe(cublasLtMatrixLayoutOpaque_t& layout, const Matrix& matrix, DType type, int batches) {
+  const Matrix stored = matrix.transposed ? matrix.t() : matrix;
+  check(cublasLtMatrixLayoutInit(&layout, cuda_type(type), stored.columns, stored.rows, stored.stride));
+  if (batches == 1) return;
+  check(cublasLtMatrixLayoutSetAttribute(&layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, &batches, sizeof batches));
+  check(cublasLtMatrixLayoutSetAttribute(&layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
+                                         &matrix.batch_stride, sizeof matrix.batch_stride));
+}
+
+}  // namespace
+
+// Computes result^T = b^T @ a^T, so `first` is b and `second` is a.
+struct Gemm::Call {
+  Context& context;
+  Blas blas;
+  GemmOptions options;
+  const void *first, *second;
+  void* result;
+  cublasLtMatmulDescOpaque_t operation;
+  cublasLtMatrixLayoutOpaque_t first_layout, second_layout, result_layout;
+  cublasLtMatmulHeuristicResult_t choice;
+  int choices;
+};
+
+Gemm::Gemm(Context& context, const Matrix& a, const Matrix& b, const Matrix& result, const GemmOptions& options)
+    : call_(new Call{context, context.blas(), options, b.data, a.data, const_cast<void*>(result.data)}) {
+  Call& call = *call_;
+  const DType result_type = options.wide_result ? accumulator_of(options.dtype) : options.dtype;
+  describe(call.first_layout, b, options.dtype, options.batches);
+  describe(call.second_layout, a, options.dtype, options.batches);
+  describe(call.result_layout, result, result_type, options.batches);
+
+  check(cublasLtMatmulDescInit(&call.operation, compute_type(options), cuda_type(accumulator_of(options.dtype))));
+  const auto set = [&](cublasLtMatmulDescAttributes_t attribute, auto value) {
+    check(cublasLtMatmulDescSetAttribute(&call.operation, attribute, &value, sizeof value));
+  };
+  set(CUBLASLT_MATMUL_DESC_TRANSA, b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+  set(CUBLASLT_MATMUL_DESC_TRANSB, a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+  set(CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue(options));
+  if (options.bias) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, options.bias);
+
+  cublasLtMatmulPreferenceOpaque_t preference;
+  check(cublasLtMatmulPreferenceInit(&preference));
+  const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
+    check(cublasLtMatmulPreferenceSetAttribute(&preference, attribute, &value, sizeof value));
+  };
+  prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, call.blas.workspace_bytes);
+  // A split over K adds its parts in full precision and in a fixed order.
+  prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t(CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE));
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment(b, options.dtype));
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment(a, options.dtype));
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment(result, result_type));
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment(result, result_type));
+
+  const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
+      call.blas.handle, &call.operation, &call.first_layout, &call.second_layout, &call.result_layout,
+      &call.result_layout, &preference, 1, &call.choice, &call.choices);
+  if (status != CUBLAS_STATUS_NOT_SUPPORTED) check(status);
+}
+
+Gemm::~Gemm() = default;
+
+bool Gemm::supported() const { return call_->choices > 0; }
+
+void Gemm::run() const {
+  Call& call = *call_;
+  if (!supported()) check(CUBLAS_STATUS_NOT_SUPPORTED);
+  const auto run_with = [&](auto one) {
+    const decltype(one) beta = call.options.accumulate;
+    check(cublasLtMatmul(call.blas.handle, &call.operation, &one, call.first, &call.first_layout, call.second,
+                         &call.second_layout, &beta, call.result, &call.result_layout, call.result,
+                         &call.result_layout, &call.choice.algo, call.blas.workspace, call.blas.workspace_bytes,
+                         call.context.stream));
+  };
+  call.options.dtype == DType::Float64 ? run_with(1.0) : run_with(1.0f);
+  call.context.launched("cublas_gemm", {});
+}
+
+void multiply(Context& context, const Matrix& a, const Matrix& b, const Matrix& result,
+              const GemmOptions& options) {
+  if (result.rows == 0 || result.columns == 0) return;
+  if (a.columns > 0) return Gemm(context, a, b, result, options).run();
+  if (options.accumulate) return;
+  const int size = size_of(options.wide_result ? accumulator_of(options.dtype) : options.dtype);
+  check(cudaMemset2DAsync(const_cast<void*>(result.data), result.stride * size, 0, result.columns * size,
+                          result.rows, context.stream),
+        "memset");
+}
+
+}  // namespace paddle_ops

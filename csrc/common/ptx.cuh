@@ -1,0 +1,220 @@
+// Thin wrappers over PTX. Each compiles for every card. Where a card lacks the instruction, the wrapper
+// does the same thing more slowly, or traps if no plan for that card can reach it.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+#include "common/types.cuh"
+
+#if __CUDA_ARCH__ >= 800
+#define PADDLE_OPS_SM80_ASM(...) asm(__VA_ARGS__)
+#else
+#define PADDLE_OPS_SM80_ASM(...) __trap()
+#endif
+
+#if __CUDA_ARCH__ >= 900
+#define PADDLE_OPS_SM90_ASM(...) asm volatile(__VA_ARGS__)
+#else
+#define PADDLE_OPS_SM90_ASM(...) __trap()
+#endif
+
+namespace paddle_ops {
+
+constexpr unsigned kAllLanes = 0xffffffff;
+
+// Adds up the lanes of a warp that are a multiple of `period` apart.
+template <class Real>
+__device__ Real sum_lanes(Real value, int period = 1) {
+#pragma unroll
+  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+    if (distance >= period) value += __shfl_xor_sync(kAllLanes, value, distance);
+  }
+  return value;
+}
+
+// Waits until the previous kernel's writes are visible, then lets the next one start its own launch.
+__device__ inline void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ inline char* dynamic_shared() {
+  extern __shared__ uint4 memory[];
+  return reinterpret_cast<char*>(memory);
+}
+
+__device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// ---- Copies from global to shared memory that hold no register while in flight.
+
+// Reads only the first `readable` bytes of the source; the rest of the destination is unspecified.
+template <int kBytes>
+__device__ void copy_async(void* shared, const void* global, int readable = kBytes) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
+                 "r"(readable)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(shared_address(shared)), "l"(global),
+                 "r"(readable), "n"(kBytes)
+                 : "memory");
+  }
+#else
+  struct alignas(kBytes) Bytes {
+    uint32_t words[kBytes / 4];
+  };
+  if (readable == kBytes) {
+    *static_cast<Bytes*>(shared) = *static_cast<const Bytes*>(global);
+  } else {
+    memcpy(shared, global, readable);
+  }
+#endif
+}
+
+__device__ inline void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for all but the last kPending commits of this thread.
+template <int kPending>
+__device__ void await_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+#endif
+}
+
+// ---- Clusters.
+
+__device__ inline void cluster_arrive() { PADDLE_OPS_SM90_ASM("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+__device__ inline void cluster_wait() { PADDLE_OPS_SM90_ASM("barrier.cluster.wait;" ::: "memory"); }
+
+__device__ inline void cluster_sync() {
+  PADDLE_OPS_SM90_ASM("barrier.cluster.arrive;" ::: "memory");
+  cluster_wait();
+}
+
+// Where the same shared variable lives in another block of the cluster.
+__device__ inline uint32_t peer_address(const void* shared, int rank) {
+  uint32_t address = 0;
+  PADDLE_OPS_SM90_ASM("mapa.shared::cluster.u32 %0, %1, %2;"
+                      : "=r"(address)
+                      : "r"(shared_address(shared)), "r"(rank));
+  return address;
+}
+
+// An mbarrier in shared memory that counts the bytes which the blocks of a cluster send to this one.
+// Receiving is a local wait, several times cheaper than a cluster barrier.
+class Mailbox {
+ public:
+  // By one thread, with a cluster barrier before any peer sends.
+  __device__ void open() {
+    PADDLE_OPS_SM90_ASM("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(this)) : "memory");
+    PADDLE_OPS_SM90_ASM("fence.mbarrier_init.release.cluster;" ::: "memory");
+  }
+
+  // By one thread, once a delivery, before or after its bytes arrive.
+  __device__ void expect(int bytes) {
+    PADDLE_OPS_SM90_ASM("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                        "r"(bytes)
+                        : "memory");
+  }
+
+  // Writes `value` to block `rank`'s copy of `slot`, and credits that block's copy of this mailbox.
+  template <class Value>
+  __device__ void send(int rank, void* slot, const Value& value) {
+    constexpr int kWords = sizeof(Value) / 4;
+    uint32_t words[kWords];
+    memcpy(words, &value, sizeof(Value));
+    [[maybe_unused]] const uint32_t to = peer_address(slot, rank), mailbox = peer_address(this, rank);
+    if constexpr (kWords == 4) {
+      PADDLE_OPS_SM90_ASM(
+          "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(to),
+          "r"(mailbox), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+          : "memory");
+    } else if constexpr (kWords == 2) {
+      PADDLE_OPS_SM90_ASM(
+          "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%2, %3}, [%1];" ::"r"(to),
+          "r"(mailbox), "r"(words[0]), "r"(words[1])
+          : "memory");
+    } else {
+#pragma unroll
+      for (int i = 0; i < kWords; ++i) {
+        PADDLE_OPS_SM90_ASM(
+            "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %2, [%1];" ::"r"(to + 4 * i),
+            "r"(mailbox), "r"(words[i])
+            : "memory");
+      }
+    }
+  }
+
+  // Waits for this mailbox's delivery of that number, counted from zero.
+  __device__ void receive(unsigned delivery) {
+    uint32_t arrived = 0;
+    while (!arrived) {
+      PADDLE_OPS_SM90_ASM(
+          "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+          : "=r"(arrived)
+          : "r"(shared_address(this)), "r"(delivery & 1)
+          : "memory");
+    }
+  }
+
+ private:
+  uint64_t state_;
+};
+
+// ---- Tensor cores.
+
+__device__ inline uint32_t round_to_tf32(float value) {
+  uint32_t bits = 0;
+  PADDLE_OPS_SM80_ASM("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  return bits;
+}
+
+// sums[16 x 8] += a[16 x 32 bytes] @ b[32 bytes x 8], for a warp. T is half, bfloat16, or float for TF32.
+template <class T>
+__device__ void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#define PADDLE_OPS_MMA(shape, type)                                                                 \
+  PADDLE_OPS_SM80_ASM("mma.sync.aligned." shape ".row.col.f32." type "." type                       \
+                      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"        \
+                      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                  \
+                      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, half>) {
+    PADDLE_OPS_MMA("m16n8k16", "f16");
+  } else if constexpr (std::is_same_v<T, bfloat16>) {
+    PADDLE_OPS_MMA("m16n8k16", "bf16");
+  } else {
+    PADDLE_OPS_MMA("m16n8k8", "tf32");
+  }
+#undef PADDLE_OPS_MMA
+}
+
+// ---- A counter in global memory, on which the blocks of a cooperative grid meet.
+
+__device__ inline void count_arrival(unsigned* counter) {
+#if __CUDA_ARCH__ >= 700
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+#else
+  __trap();
+#endif
+}
+
+__device__ inline void await_count(const unsigned* counter, unsigned target) {
+#if __CUDA_ARCH__ >= 700
+  unsigned count;
+  do {
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+  } while (int(count - target) < 0);  // right across the counter's wrap-around
+#else
+  __trap();
+#endif
+}
+
+}  // namespace paddle_ops

@@ -1,0 +1,87 @@
+// A thread finds one run along the innermost axis of one job, and copies a few of its elements, spaced so
+// that neighbouring threads stay side by side. Nothing synchronises.
+#include "common/launch.cuh"
+#include "common/pack.cuh"
+#include "common/ptx.cuh"
+#include "common/repack.h"
+
+namespace paddle_ops {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kInFlight = 8;
+
+struct Jobs {
+  std::array<Repacker::Job, Repacker::kMaxJobs> jobs;
+  int64_t first_block[Repacker::kMaxJobs + 1];
+};
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) repack(const __grid_constant__ Jobs all) {
+  int index = 0;
+  while (blockIdx.x >= all.first_block[index + 1]) ++index;
+  const Repacker::Job& job = all.jobs[index];
+  const int64_t thread = (blockIdx.x - all.first_block[index]) * kThreads + threadIdx.x;
+  const int64_t spacing = ceil_div(job.sizes[2], kInFlight), run = thread / spacing, first = thread - run * spacing;
+  const int64_t outer = run / job.sizes[1], middle = run - outer * job.sizes[1];
+  await_previous_kernel();
+  if (outer >= job.sizes[0]) return;
+
+  const T* source = static_cast<const T*>(job.source) + outer * job.source_strides[0] + middle * job.source_strides[1];
+  const bool inside = outer < job.source_sizes[0] && middle < job.source_sizes[1];
+  T loaded[kInFlight] = {};
+#pragma unroll
+  for (int i = 0; i < kInFlight; ++i) {
+    const int64_t inner = first + i * spacing;
+    if (inside && inner < job.source_sizes[2]) loaded[i] = source[inner * job.source_strides[2]];
+  }
+#pragma unroll
+  for (int i = 0; i < kInFlight; ++i) {
+    const int64_t inner = first + i * spacing;
+    if (inner < job.sizes[2]) static_cast<T*>(job.destination)[run * job.sizes[2] + inner] = loaded[i];
+  }
+}
+
+}  // namespace
+
+void* Repacker::allocate(const Extents& sizes) {
+  return context_.scratch(sizes[0] * sizes[1] * sizes[2] * size_of(dtype_));
+}
+
+void Repacker::resize(const void* source, const Extents& from, void* destination, const Extents& to) {
+  if (source && destination) jobs_.at(count_++) = {source, destination, from, {from[1] * from[2], from[2], 1}, to};
+}
+
+const void* Repacker::resized(const void* source, const Extents& from, const Extents& to) {
+  if (!source || from == to) return source;
+  void* destination = allocate(to);
+  resize(source, from, destination, to);
+  return destination;
+}
+
+const void* Repacker::transposed(const void* source, int64_t matrices, int64_t size) {
+  const Extents sizes{matrices, size, size};
+  jobs_.at(count_) = {source, allocate(sizes), sizes, {size * size, 1, size}, sizes};
+  return jobs_[count_++].destination;
+}
+
+void* Repacker::staged_for(void* destination, const Extents& from, const Extents& to) {
+  if (!destination || from == to) return destination;
+  void* source = allocate(from);
+  resize(source, from, destination, to);
+  return source;
+}
+
+void Repacker::run() {
+  Jobs all{jobs_};
+  for (int i = 0; i < count_; ++i) {
+    const Extents& sizes = jobs_[i].sizes;
+    all.first_block[i + 1] = all.first_block[i] + ceil_div(sizes[0] * sizes[1] * ceil_div(sizes[2], kInFlight), kThreads);
+  }
+  with_constant<2, 4, 8>(size_of(dtype_), [&]<int kBytes>() {
+    launch(context_, "repack", repack<Bits<kBytes>>, {all.first_block[count_], kThreads}, all);
+  });
+  count_ = 0;
+}
+
+}  // namespace paddle_ops

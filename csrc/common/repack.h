@@ -1,0 +1,46 @@
+// Copies that pad with zeros, crop or transpose, so that kernels and GEMMs meet aligned operands.
+#pragma once
+
+#include <array>
+
+#include "common/context.h"
+#include "common/dtype.h"
+
+namespace paddle_ops {
+
+using Extents = std::array<int64_t, 3>;
+
+// Collects copies, and runs them in one launch.
+class Repacker {
+ public:
+  struct Job {
+    const void* source;
+    void* destination;  // contiguous
+    Extents source_sizes, source_strides, sizes;
+  };
+
+  static constexpr int kMaxJobs = 16;
+
+  Repacker(Context& context, DType dtype) : context_(context), dtype_(dtype) {}
+
+  // From a contiguous array of sizes `from` to one of sizes `to`. A null array is skipped.
+  void resize(const void* source, const Extents& from, void* destination, const Extents& to);
+
+  // These return scratch memory, or null for null. `resized` returns the source if it already has the sizes.
+  const void* resized(const void* source, const Extents& from, const Extents& to);
+  const void* transposed(const void* source, int64_t matrices, int64_t size);
+  // Scratch to compute into, which `run` then copies to `destination`; or that itself, if the sizes agree.
+  void* staged_for(void* destination, const Extents& from, const Extents& to);
+
+  void run();
+
+ private:
+  void* allocate(const Extents& sizes);
+
+  Context& context_;
+  DType dtype_;
+  std::array<Job, kMaxJobs> jobs_;
+  int count_ = 0;
+};
+
+}  // namespace paddle_ops

@@ -1,0 +1,179 @@
+// The one reduction under softmax and layer_norm.
+//
+// Within a block: shuffles, then shared memory and one barrier if a row has several warps. Across the
+// blocks of a row, each sends a Summary of its slice, once: to its cluster's mailboxes, or to global memory
+// between two passes. A Summary is a small struct with `static Summary empty()` and
+// `static Summary combine(Summary part, Group& group)`, written with the group's `sum` and `max`.
+// Every thread of the block must make every call.
+#pragma once
+
+#include "common/launch.cuh"
+#include "common/pack.cuh"
+#include "common/ptx.cuh"
+#include "common/row_plan.h"
+
+namespace paddle_ops {
+
+// Aligned runs of `lanes` lanes in a warp, a power of two. All lanes of a run get the same bits.
+struct LaneGroup {
+  int lanes;
+
+  template <class Real, size_t kCount, class Operation>
+  __device__ std::array<Real, kCount> reduce(std::array<Real, kCount> values, Operation operation) const {
+#pragma unroll
+    for (int distance = 1; distance < kWarpSize; distance *= 2) {
+      if (distance >= lanes) break;
+      for (int i = 0; i < kCount; ++i) {
+        values[i] = operation(values[i], __shfl_xor_sync(kAllLanes, values[i], distance));
+      }
+    }
+    return values;
+  }
+};
+
+// Runs of `lanes` threads in a block.
+class ThreadGroup {
+ public:
+  __device__ explicit ThreadGroup(int lanes) : lanes_(lanes) {}
+
+  template <class Real>
+  __device__ Real max(Real value) {
+    return reduce<Real, 1>({value}, -INFINITY, [](Real a, Real b) { return fmax(a, b); })[0];
+  }
+
+  template <class Real>
+  __device__ Real sum(Real value) {
+    return reduce<Real, 1>({value}, 0, [](Real a, Real b) { return a + b; })[0];
+  }
+
+  template <class Real>
+  __device__ std::array<Real, 2> sum(Real first, Real second) {
+    return reduce<Real, 2>({first, second}, 0, [](Real a, Real b) { return a + b; });
+  }
+
+ private:
+  template <class Real, size_t kCount, class Operation>
+  __device__ std::array<Real, kCount> reduce(std::array<Real, kCount> values, Real identity, Operation operation) {
+    values = LaneGroup{lanes_}.reduce(values, operation);
+    if (lanes_ <= kWarpSize) return values;
+
+    // Two buffers take turns, so that one barrier a reduction is enough.
+    __shared__ std::array<Real, kCount> buffers[2][kWarpSize];
+    auto& of_warp = buffers[turn_ ^= 1];
+    const int warps = lanes_ / kWarpSize, warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
+    if (lane == 0) of_warp[warp] = values;
+    __syncthreads();
+    const int run = 1 << (32 - __clz(warps - 1)), other = lane & (run - 1);
+    for (int i = 0; i < kCount; ++i) values[i] = other < warps ? of_warp[warp - warp % warps + other][i] : identity;
+    return LaneGroup{run}.reduce(values, operation);
+  }
+
+  int lanes_;
+  int turn_ = 0;
+};
+
+// Where a two-pass plan keeps its summaries. Only the measuring pass has `of_slices`.
+template <class Summary>
+struct Summaries {
+  Summary* of_slices = nullptr;
+  const Summary* of_rows = nullptr;
+};
+
+template <class Summary>
+class RowTeam : public ThreadGroup {
+ public:
+  __device__ RowTeam(const RowPlan& plan, const Summaries<Summary>& summaries)
+      : ThreadGroup(plan.lanes), plan_(plan), summaries_(summaries) {
+    if (plan.strategy != RowStrategy::Cluster) return;
+    if (threadIdx.x == 0) {
+      inbox().mailboxes[0].open();
+      inbox().mailboxes[1].open();
+    }
+    cluster_arrive();  // awaited before the first send, with the row's loads in between
+  }
+
+  // True in the first of two passes, where `whole_row` only records its argument.
+  __device__ bool only_measures() const { return summaries_.of_slices; }
+
+  __device__ Summary whole_row(const Summary& of_slice, int64_t row, int slice) {
+    if (plan_.slices == 1) return of_slice;
+    if (plan_.strategy == RowStrategy::Cluster) return exchange(of_slice, slice);
+    if (!only_measures()) return summaries_.of_rows[row];
+    if (threadIdx.x == 0) summaries_.of_slices[row * plan_.slices + slice] = of_slice;
+    return of_slice;
+  }
+
+ private:
+  struct Inbox {
+    Mailbox mailboxes[2];
+    alignas(kPackBytes) Summary slots[2][kMaxClusterSize];
+  };
+
+  __device__ static Inbox& inbox() {
+    __shared__ Inbox inbox;
+    return inbox;
+  }
+
+  // A peer is at most one exchange ahead, so two sets of slots are enough.
+  __device__ Summary exchange(const Summary& of_slice, int slice) {
+    if (exchanges_ == 0) {
+      cluster_wait();
+    } else {
+      __syncthreads();  // this block has read the slots that its next send lets a peer reuse
+    }
+    Mailbox& mailbox = inbox().mailboxes[exchanges_ % 2];
+    Summary* slots = inbox().slots[exchanges_ % 2];
+    if (threadIdx.x == 0) mailbox.expect(plan_.slices * sizeof(Summary));
+    if (threadIdx.x < plan_.slices) mailbox.send(threadIdx.x, &slots[slice], of_slice);
+    mailbox.receive(exchanges_++ / 2);
+
+    const int run = 1 << (32 - __clz(plan_.slices - 1)), peer = threadIdx.x & (run - 1);
+    ThreadGroup peers(min(run, kWarpSize));
+    return Summary::combine(peer < plan_.slices ? slots[peer] : Summary::empty(), peers);
+  }
+
+  const RowPlan& plan_;
+  const Summaries<Summary>& summaries_;
+  unsigned exchanges_ = 0;
+};
+
+// Between two passes: one block a row. Thread 0 carries the running total through each round.
+template <class Summary>
+__global__ void combine_slices(const Summary* of_slices, int slices, Summary* of_rows) {
+  await_previous_kernel();
+  ThreadGroup block(blockDim.x);
+  const Summary* parts = of_slices + int64_t(blockIdx.x) * slices;
+  Summary total = Summary::empty();
+  for (int first = 0; first < slices; first += blockDim.x - 1) {
+    const int slice = first + int(threadIdx.x) - 1;
+    total = Summary::combine(threadIdx.x == 0 ? total : slice < slices ? parts[slice] : Summary::empty(), block);
+  }
+  if (threadIdx.x == 0) of_rows[blockIdx.x] = total;
+}
+
+// A kernel's name under each RowStrategy.
+struct RowKernelNames {
+  const char *warp, *block, *cluster, *two_pass;
+};
+
+#define PADDLE_OPS_ROW_NAMES(op) (RowKernelNames{op "_warp", op "_block", op "_cluster", op "_two_pass"})
+
+template <class Params, class Summary>
+void launch_rows(Context& context, const RowKernelNames& names,
+                 void (*kernel)(Params, RowPlan, Summaries<Summary>), const RowPlan& plan, const Params& params) {
+  if (plan.strategy != RowStrategy::TwoPass) {
+    const char* name = plan.strategy == RowStrategy::Warp    ? names.warp
+                       : plan.strategy == RowStrategy::Block ? names.block
+                                                             : names.cluster;
+    return launch(context, name, kernel, plan.shape, params, plan, {});
+  }
+  const int64_t rows = plan.matrix.rows;
+  auto* of_rows = static_cast<Summary*>(context.scratch(rows * (1 + plan.slices) * sizeof(Summary)));
+  Summary* of_slices = of_rows + rows;
+  const int threads = std::min(1024, round_up(plan.slices + 1, kWarpSize));
+  launch(context, names.two_pass, kernel, plan.shape, params, plan, {.of_slices = of_slices});
+  launch(context, "combine_slices", combine_slices<Summary>, {rows, threads}, of_slices, plan.slices, of_rows);
+  launch(context, names.two_pass, kernel, plan.shape, params, plan, {.of_rows = of_rows});
+}
+
+}  // namespace paddle_ops

@@ -1,0 +1,7 @@
+#include "gru/persistent.cuh"
+
+namespace paddle_ops::gru {
+
+template void run_persistent<DType::Float16>(Context&, const ForwardRecurrence&, const Plan&);
+
+}  // namespace paddle_ops::gru

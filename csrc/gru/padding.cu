@@ -1,0 +1,86 @@
+// The entry points. A layer whose sizes are not whole packs runs as a slightly larger one, whose extra
+// units and inputs have zero weights and so reach no real unit: one launch pads, and one crops.
+#include "common/repack.h"
+#include "gru/recurrence.h"
+
+namespace paddle_ops::gru {
+namespace {
+
+// The sizes of a layer's arrays.
+struct Shapes {
+  explicit Shapes(const Layer& layer)
+      : input(layer.projected ? Extents{layer.sequences.rows, 3, layer.hidden}
+                              : Extents{1, layer.sequences.rows, layer.input_size}),
+        output{layer.sequences.rows, layer.directions, layer.hidden},
+        state{layer.directions, layer.sequences.batch, layer.hidden},
+        parameters{{3, layer.hidden, layer.input_size},
+                   {3, layer.hidden, layer.hidden},
+                   {1, 3, layer.hidden},
+                   {1, 3, layer.hidden}} {}
+
+  Extents input, output, state;
+  Parameters<Extents> parameters;
+};
+
+template <class Pointer, class Convert>
+Parameters<Pointer> convert_each(const Parameters<Pointer>& arrays, const Shapes& from, const Shapes& to,
+                                 Convert convert) {
+  return {convert(arrays.weight_ih, from.parameters.weight_ih, to.parameters.weight_ih),
+          convert(arrays.weight_hh, from.parameters.weight_hh, to.parameters.weight_hh),
+          convert(arrays.bias_ih, from.parameters.bias_ih, to.parameters.bias_ih),
+          convert(arrays.bias_hh, from.parameters.bias_hh, to.parameters.bias_hh)};
+}
+
+Layer pad(Repacker& before, const Layer& layer) {
+  Layer padded = layer;
+  padded.hidden = round_up(layer.hidden, size_multiple(layer.dtype));
+  padded.input_size = round_up(layer.input_size, size_multiple(layer.dtype));
+  const Shapes given(layer), whole(padded);
+  padded.input = before.resized(layer.input, given.input, whole.input);
+  padded.initial_state = before.resized(layer.initial_state, given.state, whole.state);
+  for (int d = 0; d < layer.directions; ++d) {
+    padded.parameters[d] =
+        convert_each(layer.parameters[d], given, whole, [&](auto... job) { return before.resized(job...); });
+  }
+  return padded;
+}
+
+}  // namespace
+
+void forward(Context& context, const ForwardParams& params) {
+  if (params.layer.sequences.batch == 0) {
+    return context.zero(params.output, params.layer.sequences.rows * params.layer.hidden * size_of(params.layer.dtype));
+  }
+  if (suits_single_step(params.layer, context.device) && context.plan_rank == 0) {
+    return run_single_step(context, params);
+  }
+  Repacker before(context, params.layer.dtype), after(context, params.layer.dtype);
+  const Layer layer = pad(before, params.layer);
+  const Shapes given(params.layer), whole(layer);
+  const ForwardParams padded{layer, after.staged_for(params.output, whole.output, given.output),
+                             after.staged_for(params.final_state, whole.state, given.state), params.gates};
+  before.run();
+  forward_aligned(context, padded);
+  after.run();
+}
+
+void backward(Context& context, const BackwardParams& params) {
+  Repacker before(context, params.layer.dtype), after(context, params.layer.dtype);
+  const Layer layer = pad(before, params.layer);
+  const Shapes given(params.layer), whole(layer);
+  BackwardParams padded{layer,
+                        before.resized(params.output, given.output, whole.output),
+                        params.gates,
+                        before.resized(params.grad_output, given.output, whole.output),
+                        before.resized(params.grad_final_state, given.state, whole.state),
+                        after.staged_for(params.grad_input, whole.input, given.input),
+                        after.staged_for(params.grad_initial_state, whole.state, given.state)};
+  for (int d = 0; d < layer.directions; ++d) {
+    padded.grads[d] = convert_each(params.grads[d], whole, given, [&](auto... job) { return after.staged_for(job...); });
+  }
+  before.run();
+  backward_aligned(context, padded);
+  after.run();
+}
+
+}  // namespace paddle_ops::gru

@@ -1,0 +1,47 @@
+// Layer norm over the rows of a contiguous matrix. Every pointer is 16-byte aligned.
+#pragma once
+
+#include "common/context.h"
+#include "common/dtype.h"
+#include "common/row_plan.h"
+
+namespace paddle_ops::layer_norm {
+
+struct Problem {
+  int64_t rows, columns;  // neither is zero
+  double eps;
+  DType input_type;      // also of the input's gradient
+  DType parameter_type;  // the same, or float32 beside a 16-bit input
+  DType output_type;     // the input's, or float32 if the parameters are
+
+  RowShape matrix() const { return {rows, columns, pack_width(input_type, output_type)}; }
+};
+
+// The mean and the biased variance, without eps, have the accumulator's type.
+struct ForwardParams {
+  Problem problem;
+  const void* input;
+  const void *weight, *bias;  // each may be null
+  void* output;
+  void *mean, *variance;  // both may be null
+};
+
+struct BackwardParams {
+  Problem problem;
+  const void *grad_output, *input, *mean, *variance;
+  const void* weight;                          // may be null
+  void *grad_input, *grad_weight, *grad_bias;  // each may be null
+};
+
+inline RowPlan plan_forward(const Problem& problem, const DeviceLimits& device) {
+  return plan_rows(problem.matrix(), 1, device);
+}
+
+inline RowPlan plan_backward(const Problem& problem, const DeviceLimits& device) {
+  return plan_persistent_rows(problem.matrix(), device);
+}
+
+void forward(Context& context, const ForwardParams& params);
+void backward(Context& context, const BackwardParams& params);
+
+}  // namespace paddle_ops::layer_norm

@@ -1,0 +1,58 @@
+// softmax and log_softmax over the middle axis of a contiguous, 16-byte aligned [outer, length, inner].
+#pragma once
+
+#include "common/context.h"
+#include "common/dtype.h"
+#include "common/row_plan.h"
+
+namespace paddle_ops::softmax {
+
+struct Problem {
+  int64_t outer, length, inner;  // none is zero
+  DType input_type;              // also of the input's gradient
+  DType output_type;             // the same, or float32 beside a 16-bit input
+  bool log;
+};
+
+struct ForwardParams {
+  Problem problem;
+  const void* input;
+  void* output;
+};
+
+struct BackwardParams {
+  Problem problem;
+  const void* grad_output;
+  const void* output;
+  void* grad_input;
+};
+
+void forward(Context& context, const ForwardParams& params);
+void backward(Context& context, const BackwardParams& params);
+
+// ---- inner == 1: the axis is a row.
+
+RowPlan plan_rows(const Problem& problem, bool backward, const DeviceLimits& device);
+void run_rows(Context& context, const ForwardParams& params, const RowPlan& plan);
+void run_rows(Context& context, const BackwardParams& params, const RowPlan& plan);
+
+// ---- inner > 1: the axis is a column, and neighbouring threads take neighbouring columns.
+
+constexpr int kColumnThreads = 256;
+constexpr int kColumnDepth = 8;  // steps along the axis that a thread holds at once
+constexpr int kColumnPackWidth = 4;
+
+struct ColumnPlan {
+  int width;            // columns of a thread: kColumnPackWidth or 1
+  int across, along;    // threads of a block, over columns and over the axis
+  int64_t tiles;        // blocks over the columns
+  int slices;           // blocks over the axis; more than one takes two passes
+  int64_t slice_length;
+  LaunchShape shape;
+};
+
+ColumnPlan plan_columns(const Problem& problem, const DeviceLimits& device);
+void run_columns(Context& context, const ForwardParams& params, const ColumnPlan& plan);
+void run_columns(Context& context, const BackwardParams& params, const ColumnPlan& plan);
+
+}  // namespace paddle_ops::softmax

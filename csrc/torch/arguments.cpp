@@ -1,0 +1,103 @@
+#include "torch/arguments.h"
+
+#include <ATen/autocast_mode.h>
+
+namespace paddle_ops::ops {
+namespace {
+
+constexpr std::string_view kActivationNames[] = {"identity", "relu", "sigmoid", "tanh", "gelu", "gelu_tanh", "silu"};
+
+}  // namespace
+
+void Checks::floating(const char* name, const Tensor& tensor) const {
+  const at::ScalarType type = tensor.scalar_type();
+  TORCH_CHECK(type == at::kFloat || type == at::kDouble || is_half_precision(type), op, ": ", name,
+              " must have dtype float32, float16, bfloat16 or float64, but has ", type);
+  TORCH_CHECK(tensor.layout() == at::kStrided && !tensor.is_nested(), op, ": ", name,
+              " must be a dense tensor, but is sparse or nested");
+}
+
+void Checks::rank(const char* name, const Tensor& tensor, int64_t expected) const {
+  TORCH_CHECK(tensor.dim() == expected, op, ": ", name, " must have ", expected, " dimensions, but has shape ",
+              tensor.sym_sizes());
+}
+
+void Checks::shape(const char* name, const Tensor& tensor, c10::SymIntArrayRef expected) const {
+  TORCH_CHECK(tensor.sym_sizes() == expected, op, ": ", name, " must have shape ", expected, ", but has ",
+              tensor.sym_sizes());
+}
+
+void Checks::dtype(const char* name, const Tensor& tensor, at::ScalarType expected) const {
+  TORCH_CHECK(tensor.scalar_type() == expected, op, ": ", name, " must have dtype ", expected, ", but has ",
+              tensor.scalar_type());
+}
+
+void Checks::device(const char* name, const Tensor& tensor, const Tensor& input) const {
+  TORCH_CHECK(tensor.device() == input.device(), op, ": ", name, " must be on the input's device, ", input.device(),
+              ", but is on ", tensor.device());
+}
+
+void Checks::operand(const char* name, const Tensor& tensor, const Tensor& input, c10::SymIntArrayRef expected) const {
+  device(name, tensor, input);
+  dtype(name, tensor, input.scalar_type());
+  shape(name, tensor, expected);
+}
+
+int64_t Checks::axis(const char* name, int64_t axis, int64_t rank) const {
+  TORCH_CHECK_INDEX(-rank <= axis && axis < rank, op, ": ", name, " must be in [", -rank, ", ", rank - 1,
+                    "], but is ", axis);
+  return axis < 0 ? axis + rank : axis;
+}
+
+Activation Checks::activation(const char* name, std::string_view value, Activation last) const {
+  const c10::ArrayRef allowed(kActivationNames, int(last) + 1);
+  const auto found = std::ranges::find(allowed, value);
+  TORCH_CHECK_VALUE(found != allowed.end(), op, ": ", name, " must be one of ", allowed, ", but is '", value, "'");
+  return Activation(found - allowed.begin());
+}
+
+std::string_view name_of(Activation activation) { return kActivationNames[int(activation)]; }
+
+std::optional<DType> dtype_of(at::ScalarType type) {
+  switch (type) {
+    case at::kBool: return DType::Bool;
+    case at::kByte: return DType::UInt8;
+    case at::kChar: return DType::Int8;
+    case at::kShort: return DType::Int16;
+    case at::kInt: return DType::Int32;
+    case at::kLong: return DType::Int64;
+    case at::kFloat8_e4m3fn: return DType::E4M3;
+    case at::kFloat8_e5m2: return DType::E5M2;
+    case at::kHalf: return DType::Float16;
+    case at::kBFloat16: return DType::BFloat16;
+    case at::kFloat: return DType::Float32;
+    case at::kDouble: return DType::Float64;
+    default: return std::nullopt;
+  }
+}
+
+bool autocasts_to_float(const Tensor& input) {
+  return at::autocast::is_autocast_enabled(at::kCUDA) && at::autocast::is_eligible(input, at::kCUDA);
+}
+
+Tensor autocast_down(const Tensor& tensor) {
+  const at::DeviceType device = tensor.device().type();
+  if (!at::autocast::is_autocast_available(device) || !at::autocast::is_autocast_enabled(device)) return tensor;
+  return at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), tensor, device);
+}
+
+MaybeTensor autocast_down(const MaybeTensor& tensor) {
+  return present(tensor) ? MaybeTensor(autocast_down(*tensor)) : std::nullopt;
+}
+
+Tensor packed(const MaybeTensor& tensor) {
+  if (!present(tensor)) return {};
+  if (tensor->is_contiguous() && is_aligned(tensor->const_data_ptr())) return *tensor;
+  return tensor->clone(at::MemoryFormat::Contiguous);
+}
+
+Tensor allocate(const Tensor& like, c10::SymIntArrayRef sizes, at::ScalarType dtype) {
+  return at::empty_symint(sizes, like.options().dtype(dtype));
+}
+
+}  // namespace paddle_ops::ops

@@ -1,0 +1,25 @@
+// Lends kernels torch's stream, allocator and cuBLAS handle.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
+
+#include "common/context.h"
+
+namespace paddle_ops::ops {
+
+void run_with_context(c10::Device device, c10::function_ref<void(Context&)> body);
+
+// Runs `body(context)` on the tensor's GPU and current stream. A meta tensor has nothing to compute.
+template <class Body>
+void on_gpu([[maybe_unused]] const at::Tensor& tensor, [[maybe_unused]] Body&& body) {
+#ifdef PADDLE_OPS_WITH_CUDA
+  if (tensor.is_cuda()) run_with_context(tensor.device(), body);
+#endif
+}
+
+// torch's TF32 flags.
+bool matmul_allows_tf32();
+bool rnn_allows_tf32();
+
+}  // namespace paddle_ops::ops

@@ -1,0 +1,61 @@
+#include "torch/dispatch.h"
+
+#include <torch/csrc/autograd/autograd.h>
+
+namespace paddle_ops::ops {
+
+c10::OperatorHandle find_operator(const std::string& name) {
+  return c10::Dispatcher::singleton().findSchemaOrThrow(("paddle_ops::" + name).c_str(), "");
+}
+
+bool detail::has_tangent(const Tensor& tensor) { return tensor._fw_grad(/*level=*/0).defined(); }
+
+bool detail::is_beyond_kernels(const Tensor& tensor) {
+  using enum c10::DispatchKey;
+  constexpr c10::DispatchKeySet kWrappers({FuncTorchBatched, FuncTorchGradWrapper, Batched});
+  return !(tensor.is_cuda() || tensor.is_meta()) || tensor.key_set().has_any(kWrappers) || has_tangent(tensor) ||
+         c10::impl::tls_is_dispatch_key_included(FuncTorchDynamicLayerFrontMode);
+}
+
+variable_list call_reference(const char* name, torch::jit::Stack arguments) {
+  // The public operator has already applied autocast.
+  const c10::impl::ExcludeDispatchKeyGuard guard(c10::autocast_dispatch_keyset);
+  for (c10::IValue& argument : arguments) {
+    if (argument.isTensor() && !argument.toTensor().defined()) argument = c10::IValue();
+  }
+  find_operator(std::string("_reference_") + name).callBoxed(arguments);
+
+  variable_list results;
+  for (const c10::IValue& result : arguments) results.push_back(result.isNone() ? Tensor() : result.toTensor());
+  return results;
+}
+
+variable_list differentiate(const variable_list& inputs, const variable_list& grad_outputs,
+                            const std::function<variable_list(const variable_list&)>& reference) {
+  const bool create_graph = at::GradMode::is_enabled();
+  const at::AutoGradMode enable(true);
+  const auto is_variable = [](const Tensor& tensor) { return tensor.defined() && tensor.requires_grad(); };
+
+  // Aliases keep each gradient partial, even where one input was computed from another.
+  variable_list aliases = inputs, variables;
+  for (Tensor& alias : aliases) {
+    if (is_variable(alias)) variables.push_back(alias = alias.alias());
+  }
+  const variable_list outputs = reference(aliases);
+  variable_list roots, seeds;
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (!is_variable(outputs[i]) || !grad_outputs[i].defined()) continue;
+    roots.push_back(outputs[i]);
+    seeds.push_back(grad_outputs[i]);
+  }
+
+  variable_list grads(inputs.size());
+  if (roots.empty()) return grads;
+  const variable_list found = torch::autograd::grad(roots, variables, seeds, create_graph, create_graph, /*allow_unused=*/true);
+  for (size_t i = 0, next = 0; i < inputs.size(); ++i) {
+    if (is_variable(inputs[i])) grads[i] = found[next++];
+  }
+  return grads;
+}
+
+}  // namespace paddle_ops::ops

@@ -1,0 +1,90 @@
+#include "softmax/softmax.h"
+
+#include "torch/context.h"
+#include "torch/dispatch.h"
+
+namespace paddle_ops::ops {
+namespace {
+
+softmax::Problem problem_of(const Tensor& input, const Tensor& output, int64_t dim, bool log) {
+  const int64_t length = input.dim() == 0 ? 1 : input.size(dim);
+  const int64_t outer = c10::multiply_integers(input.sizes().slice(0, dim));
+  return {outer, length, input.numel() / (outer * length), dtype_of(input), dtype_of(output), log};
+}
+
+Tensor forward_kernel(const Tensor& input, int64_t dim, bool log, at::ScalarType dtype) {
+  Tensor output = allocate(input, input.sym_sizes(), dtype);
+  on_gpu(input, [&](Context& context) {
+    if (input.numel() == 0) return;
+    softmax::forward(context, {problem_of(input, output, dim, log), data(packed(input)), mutable_data(output)});
+  });
+  return output;
+}
+
+Tensor backward_kernel(const Tensor& grad_output, const Tensor& output, int64_t dim, bool log, at::ScalarType input_dtype) {
+  Tensor grad_input = allocate(output, output.sym_sizes(), input_dtype);
+  on_gpu(output, [&](Context& context) {
+    if (output.numel() == 0) return;
+    softmax::backward(context, {problem_of(grad_input, output, dim, log), data(packed(grad_output)),
+                                data(packed(output)), mutable_data(grad_input)});
+  });
+  return grad_input;
+}
+
+using Forward = Primitive<forward_kernel>;
+using Backward = Primitive<backward_kernel>;
+
+struct SoftmaxFunction : torch::autograd::Function<SoftmaxFunction> {
+  static Tensor forward(AutogradContext* context, const Tensor& input, int64_t dim, bool log, at::ScalarType dtype) {
+    Tensor output = Forward::call_below_autograd(input, dim, log, dtype);
+    context->save_for_backward({output});
+    context->saved_data["options"] = std::tuple(dim, log, input.scalar_type());
+    return output;
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    const Tensor output = context->get_saved_variables()[0];
+    const auto [dim, log, dtype] = context->saved_data["options"].to<std::tuple<int64_t, bool, at::ScalarType>>();
+    const Tensor grad_input = backward_needs_reference(grads[0], output)
+                                  ? call_reference("softmax_grad", {grads[0], output, dim, log})[0].to(dtype)
+                                  : Backward::call_below_autograd(grads[0], output, dim, log, dtype);
+    return {grad_input, {}, {}, {}};
+  }
+};
+
+Tensor autograd(const Tensor& input, int64_t dim, bool log, at::ScalarType dtype) {
+  if (needs_autograd(input)) return SoftmaxFunction::apply(input, dim, log, dtype);
+  return Forward::call_below_autograd(input, dim, log, dtype);
+}
+
+Tensor normalize(Tensor input, int64_t dim, std::optional<at::ScalarType> asked, bool log) {
+  const Checks check{log ? "log_softmax" : "softmax"};
+  dim = check.axis("dim", dim, std::max<int64_t>(input.dim(), 1));
+  const at::ScalarType dtype = asked.value_or(autocasts_to_float(input) ? at::kFloat : input.scalar_type());
+  const bool kernel_widens = dtype == at::kFloat && is_half_precision(input.scalar_type());
+  if (!kernel_widens) input = ops::cast(input, dtype);
+  check.floating(asked ? "input, cast to dtype," : "input", input);
+  if (needs_reference(input)) return call_reference("softmax", {input.to(dtype), dim, log})[0];
+  return Forward::call(input, dim, log, dtype);
+}
+
+}  // namespace
+
+Tensor softmax(const Tensor& input, int64_t dim, std::optional<at::ScalarType> dtype) {
+  return normalize(input, dim, dtype, false);
+}
+
+Tensor log_softmax(const Tensor& input, int64_t dim, std::optional<at::ScalarType> dtype) {
+  return normalize(input, dim, dtype, true);
+}
+
+TORCH_LIBRARY_FRAGMENT(paddle_ops, library) {
+  const char* signature = "(Tensor input, int dim=-1, ScalarType? dtype=None) -> Tensor";
+  define_public<softmax>(library, "softmax", signature);
+  define_public<log_softmax>(library, "log_softmax", signature);
+  Forward::define(library, "_softmax_forward", "(Tensor input, int dim, bool log, ScalarType dtype) -> Tensor", autograd);
+  Backward::define(library, "_softmax_backward",
+                   "(Tensor grad_output, Tensor output, int dim, bool log, ScalarType input_dtype) -> Tensor");
+}
+
+}  // namespace paddle_ops::ops

@@ -1,0 +1,23 @@
+"""Fast CUDA kernels for PyTorch: fc, cast, layer_norm, GRU and softmax."""
+
+from paddle_ops import _reference, debug, nn  # noqa: F401  (importing the reference registers it)
+from paddle_ops._cast import cast
+from paddle_ops._fc import fc, linear
+from paddle_ops._gru import dynamic_gru, gru
+from paddle_ops._layer_norm import layer_norm, layer_norm_forward, layer_norm_grad
+from paddle_ops._softmax import log_softmax, softmax
+
+__all__ = [
+    "cast",
+    "debug",
+    "dynamic_gru",
+    "fc",
+    "gru",
+    "layer_norm",
+    "layer_norm_forward",
+    "layer_norm_grad",
+    "linear",
+    "log_softmax",
+    "nn",
+    "softmax",
+]

@@ -1,0 +1,36 @@
+"""Loads the compiled extension, and chooses the way into it."""
+
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import has_torch_function_variadic
+
+_REINSTALL = "reinstall it with `pip install --force-reinstall --no-deps --no-cache-dir .` in its source folder"
+
+
+def _load() -> Any:
+    try:
+        built_for = import_module("paddle_ops._built_for").TORCH_VERSION
+    except ModuleNotFoundError:
+        raise ImportError(
+            "This copy of paddle_ops has not been compiled: import it from outside its source folder, "
+            "or build it in place with `pip install -e .`"
+        ) from None
+    # Checked first, because loading against another torch fails on a mangled symbol, or crashes.
+    if built_for != torch.__version__:
+        raise ImportError(
+            f"paddle_ops was built for torch {built_for} but torch {torch.__version__} is installed: {_REINSTALL}."
+        )
+    return import_module("paddle_ops._C")
+
+
+extension = _load()
+
+
+def operators(*tensors: object) -> Any:
+    """The namespace to call an operator in: pybind11 is faster, but tracers see only `torch.ops`."""
+    if is_dynamo_compiling() or has_torch_function_variadic(*tensors):
+        return torch.ops.paddle_ops
+    return extension

@@ -1,0 +1,76 @@
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from paddle_ops._extension import operators
+
+Lengths = Tensor | Sequence[int]
+
+
+def as_lengths(lengths: Lengths | None) -> Tensor | None:
+    if isinstance(lengths, (list, tuple)):
+        return torch.tensor(lengths, dtype=None if lengths else torch.int64, device="cpu")
+    return lengths  # type: ignore[return-value]
+
+
+def gru(
+    input: Tensor,
+    hx: Tensor | None,
+    weight_ih: Tensor,
+    weight_hh: Tensor,
+    bias_ih: Tensor | None = None,
+    bias_hh: Tensor | None = None,
+    *,
+    lengths: Lengths | None = None,
+    resets: Tensor | None = None,
+    reverse: bool = False,
+    batch_first: bool = False,
+    reset_after: bool = True,
+    activation: str = "tanh",
+    gate_activation: str = "sigmoid",
+) -> tuple[Tensor, Tensor]:
+    """One layer and one direction of `torch.nn.GRU`. Returns the output `[T, B, H]` and `h_n` `[B, H]`.
+
+    Args:
+        input: `[T, B, I]`. With `batch_first`, it, the output and `resets` start with `[B, T]`.
+        hx: `[B, H]`, or None for zeros.
+        weight_ih, weight_hh, bias_ih, bias_hh: `[3H, I]`, `[3H, H]`, `[3H]` and `[3H]`, as in torch.
+        lengths: `[B]`, on either device, in any order. Past a length the output is zero, and `h_n` is the
+            last valid state. Lengths on the CPU are checked; on the GPU they are clamped to `[0, T]`.
+        resets: bool `[T, B]`. Where true, the state is zeroed before that step.
+        reverse: walk each sequence from its last valid step.
+        reset_after: False applies the reset gate before the recurrent product, as Paddle's `gru` does.
+        activation, gate_activation: "tanh", "sigmoid", "relu" or "identity".
+    """
+    parameters = (weight_ih, weight_hh, bias_ih, bias_hh)
+    options = (reverse, batch_first, reset_after, activation, gate_activation)
+    return operators(input, hx, *parameters).gru(input, hx, *parameters, as_lengths(lengths), resets, *options)
+
+
+def dynamic_gru(
+    input: Tensor,
+    lengths: Lengths,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    h0: Tensor | None = None,
+    *,
+    is_reverse: bool = False,
+    origin_mode: bool = False,
+    activation: str = "tanh",
+    gate_activation: str = "sigmoid",
+) -> Tensor:
+    """Paddle's `gru` operator, which applies the reset gate before the recurrent product. Returns `[T, D]`.
+
+    Args:
+        input: `[T, 3D]`, already projected, in the order update, reset, candidate. It holds B sequences
+            laid end to end.
+        lengths: `[B]`, adding up to T. Lengths on the CPU are checked; on the GPU they are clamped.
+        weight: `[D, 3D]`, holding a row-major `[D, 2D]` matrix for the gates and then a `[D, D]` one.
+        bias: `[1, 3D]` or `[3D]`.
+        h0: `[B, D]`, or None for zeros.
+        origin_mode: the update gate weighs the old state instead of the candidate.
+    """
+    return operators(input, weight, bias, h0).dynamic_gru(
+        input, as_lengths(lengths), weight, bias, h0, is_reverse, origin_mode, activation, gate_activation
+    )

@@ -1,0 +1,53 @@
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from paddle_ops._extension import operators
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """`torch.nn.functional.layer_norm`. Beside a 16-bit input, the weight and bias may be float32."""
+    if isinstance(normalized_shape, int):
+        normalized_shape = (normalized_shape,)
+    return operators(input, weight, bias).layer_norm(input, normalized_shape, weight, bias, eps)
+
+
+def layer_norm_forward(
+    input: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    begin_norm_axis: int = -1,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Paddle's `layer_norm`, over the axes from `begin_norm_axis` on. Returns `(y, mean, variance)`.
+
+    The weight and bias are flat, or shaped like those axes. The variance is biased and excludes `eps`.
+    Both statistics are shaped like the axes before, and are float32 for a 16-bit input.
+    """
+    return operators(input, weight, bias).layer_norm_forward(input, weight, bias, eps, begin_norm_axis)
+
+
+def layer_norm_grad(
+    grad_output: Tensor,
+    input: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    weight: Tensor | None = None,
+    eps: float = 1e-5,
+    begin_norm_axis: int = -1,
+    output_mask: Sequence[bool] = (True, True, True),
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """Paddle's `layer_norm_grad`, from the statistics of `layer_norm_forward`.
+
+    Returns `(dx, dweight, dbias)`, with None where `output_mask` is false. The last two have the weight's
+    shape and dtype; without a weight they are flat, in the dtype of `grad_output`.
+    """
+    return operators(grad_output, input, mean, variance, weight).layer_norm_grad(
+        grad_output, input, mean, variance, weight, eps, begin_norm_axis, output_mask
+    )

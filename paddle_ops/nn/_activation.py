@@ -1,0 +1,8 @@
+from collections.abc import Collection
+
+
+def check_activation(name: str, value: str, allowed: Collection[str]) -> str:
+    """Lets a constructor refuse what its first call would."""
+    if value not in allowed:
+        raise ValueError(f"{name} must be one of [{', '.join(allowed)}], but is {value!r}")
+    return value

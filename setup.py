@@ -1,0 +1,68 @@
+"""Compiles csrc/ into paddle_ops._C. The package's metadata is in pyproject.toml."""
+
+import os
+import sys
+from pathlib import Path
+
+import torch
+from setuptools import Extension, setup
+from torch.utils import cpp_extension
+
+sys.path.insert(0, str(Path(__file__).parent / "build_support"))
+from toolchain import DEFAULT_ARCHITECTURES, find_cuda_home, wheel_folders
+
+CSRC = Path("csrc")
+HOST_FLAGS = ["-O2", "-g0", "-std=c++20", "-fvisibility=hidden"]
+DEVICE_FLAGS = ["-O3", "-std=c++20", "-Xcompiler=-fvisibility=hidden", "-Xfatbin=-compress-all"]
+
+
+def files(*patterns: str) -> list[str]:
+    return [str(path) for pattern in patterns for path in sorted(CSRC.rglob(pattern))]
+
+
+def reference_extension() -> Extension:
+    """Checks, schemas and plans, with no kernels."""
+    return cpp_extension.CppExtension("paddle_ops._C", files("*.cpp"), extra_compile_args={"cxx": HOST_FLAGS})
+
+
+def cuda_extension(cuda_major: str) -> Extension:
+    cuda_home = find_cuda_home(cuda_major)
+    if cuda_home is None:
+        sys.exit(
+            f"paddle_ops needs nvcc {cuda_major}.x to build its kernels for torch {torch.__version__}: "
+            "install that CUDA toolkit, and put nvcc on PATH or set CUDA_HOME."
+        )
+    cpp_extension.CUDA_HOME = str(cuda_home)
+    if not os.environ.get("TORCH_CUDA_ARCH_LIST") and not torch.cuda.is_available():
+        os.environ["TORCH_CUDA_ARCH_LIST"] = DEFAULT_ARCHITECTURES
+
+    wheels = wheel_folders(cuda_major)
+    extension = cpp_extension.CUDAExtension(
+        "paddle_ops._C",
+        files("*.cu", "*.cpp"),
+        define_macros=[("PADDLE_OPS_WITH_CUDA", None)],
+        extra_compile_args={"cxx": HOST_FLAGS, "nvcc": DEVICE_FLAGS},
+        extra_link_args=[f"-l:libcublasLt.so.{cuda_major}", "-s"],
+    )
+    # After the toolkit's own folders: the wheels supply only what it lacks.
+    extension.include_dirs += [str(folder / "include") for folder in wheels]
+    extension.library_dirs += [str(folder / "lib") for folder in wheels]
+    # The static runtime matches nvcc, whichever minor version torch ships.
+    extension.libraries[extension.libraries.index("cudart")] = "cudart_static"
+    return extension
+
+
+class StampedBuild(cpp_extension.BuildExtension):
+    """Records torch's version beside the extension, where it can be read without loading that."""
+
+    def run(self) -> None:
+        super().run()
+        stamp = Path(self.get_ext_fullpath("paddle_ops._C")).with_name("_built_for.py")
+        stamp.write_text(f'TORCH_VERSION = "{torch.__version__}"\n')
+
+
+cuda = torch.version.cuda
+extension = cuda_extension(cuda.split(".")[0]) if cuda else reference_extension()
+extension.include_dirs.insert(0, str(CSRC.resolve()))
+extension.depends = [*files("*.h", "*.cuh"), torch.version.__file__]
+setup(ext_modules=[extension], cmdclass={"build_ext": StampedBuild})

@@ -1,0 +1,30 @@
+import pytest
+import torch
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail, instead of skipping, without a GPU")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        if item.config.getoption("--require-gpu"):
+            pytest.fail("--require-gpu was given, but torch sees no GPU", pytrace=False)
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """The CPU runs the reference, and the GPU the kernels."""
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def exact_and_repeatable(monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.fixture
+def tf32(exact_and_repeatable, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)

@@ -1,0 +1,90 @@
+import pytest
+import torch
+from support import kernels, randn
+
+import paddle_ops as po
+
+NAMES = "bool uint8 int8 int16 int32 int64 float8_e4m3fn float8_e5m2 float16 bfloat16 float32 float64".split()
+DTYPES = [getattr(torch, name) for name in NAMES]
+BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+sources = pytest.mark.parametrize("source", DTYPES, ids=NAMES)
+
+
+def assert_same_as_torch(x, target):
+    got, want = po.cast(x, target), x.to(target)
+    assert (got.dtype, got.shape, got.stride()) == (want.dtype, want.shape, want.stride())
+    same = got.view(BITS[target.itemsize]) == want.view(BITS[target.itemsize])
+    if target.is_floating_point:
+        same |= got.double().isnan() & want.double().isnan()
+    assert same.all(), f"{x.dtype} to {target}: {x.double()[~same][:4]} gave {got.double()[~same][:4]}"
+
+
+def encodings(dtype):
+    """Every encoding of a narrow type. For a wide one, random bits, and values around the narrow types' ties."""
+    if dtype == torch.bool:
+        return torch.rand(1000, device="cuda") < 0.5
+    if dtype.itemsize <= 2:
+        return torch.arange(1 << 8 * dtype.itemsize, device="cuda").to(BITS[dtype.itemsize]).view(dtype)
+    random = torch.randint(256, (1 << 19,), dtype=torch.uint8, device="cuda").view(dtype)
+    halves = encodings(torch.float16).double().nan_to_num(0, 65520, -65520)
+    near = torch.cat([halves * factor for factor in (1, 1 + 2**-11, 1 + 2**-11 + 2**-40, 1 + 2**-23, 1 - 2**-23)])
+    return torch.cat([random, near.to(dtype)])
+
+
+@pytest.mark.gpu
+@sources
+def test_every_pair_equals_torch(source):
+    x = encodings(source)
+    for target in DTYPES:
+        assert_same_as_torch(x, target)
+        assert_same_as_torch(x[1::3], target)
+
+
+@pytest.mark.gpu
+@sources
+def test_any_size_and_offset(source):
+    x = torch.randint(100, (5000,), device="cuda").to(source)
+    for target in (torch.int8, torch.float16, torch.float32, torch.int64):
+        for size in range(1, 34):
+            assert_same_as_torch(x[size % 3 :][:size], target)
+        for offset in range(17):
+            assert_same_as_torch(x[offset : 4099 + 2 * offset], target)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("view", "kernel"),
+    [
+        (lambda x: x.flatten()[3:], "cast_flat"),
+        (lambda x: x.permute(0, 3, 1, 2), "cast_flat"),
+        (lambda x: x.transpose(0, 2), "cast_flat"),
+        (lambda x: x[1, 2, 3, 4], "cast_flat"),
+        (lambda x: x[:, 1:, ::2], "cast_strided"),
+        (lambda x: x[..., 2:9].transpose(1, 3), "cast_strided"),
+        (lambda x: x[:, :1].expand(4, 9, 6, 11), "cast_strided"),
+        (lambda x: x[0, 0, 0, 0].expand(5, 3), "cast_strided"),
+    ],
+)
+def test_layouts_are_kept_and_read_in_place(view, kernel):
+    x = view(randn(4, 5, 6, 11))
+    assert_same_as_torch(x, torch.bfloat16)
+    assert kernels(po.cast, x, torch.bfloat16) == [kernel]
+
+
+def test_same_dtype_returns_the_input(device):
+    x = randn(3, device=device)
+    assert po.cast(x, torch.float32) is x
+
+
+def test_empty_and_uncovered_dtypes(device):
+    assert po.cast(torch.empty(0, 3, device=device), torch.int8).shape == (0, 3)
+    x = randn(7, device=device)
+    assert torch.equal(po.cast(x, torch.complex64), x.to(torch.complex64))
+
+
+def test_gradient_returns_in_the_source_dtype(device):
+    x = randn(9, device=device).requires_grad_()
+    seed = randn(9, device=device, dtype=torch.bfloat16)
+    po.cast(x, torch.bfloat16).backward(seed)
+    assert torch.equal(x.grad, seed.float())
+    assert not po.cast(x, torch.int32).requires_grad

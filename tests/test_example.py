@@ -1,0 +1,29 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).parent.parent
+
+
+def run(*arguments):
+    command = [sys.executable, "-m", "examples.char_lm", *map(str, arguments)]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+
+def test_both_runs_learn_the_same():
+    result = run("--steps", 30)
+    assert result.returncode == 0, result.stderr
+    stock, ours = (float(re.search(rf"^{name} +([\d.]+)", result.stdout, re.M)[1]) for name in ("torch", "paddle_ops"))
+    assert ours < 3.5  # an untrained model scores about 4.6
+    assert abs(ours - stock) < 0.01
+    expected = ["cast_", "gru_persistent", "layer_norm_grad", "fc_", "softmax_"] if torch.cuda.is_available() else ["No GPU"]
+    assert all(word in result.stdout for word in expected)
+
+
+def test_unusable_text_is_explained(tmp_path):
+    (tmp_path / "short.txt").write_text("hello")
+    assert "The text needs more than" in run("--text", tmp_path / "short.txt").stderr
+    assert "Cannot read" in run("--text", tmp_path / "missing.txt").stderr

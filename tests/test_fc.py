@@ -1,0 +1,137 @@
+import pytest
+import torch
+from support import Oracle, floats, kernels, misaligned, outputs_and_gradients, randn
+from torch.nn import functional
+
+import paddle_ops as po
+
+ACTIVATIONS = {
+    None: lambda x: x,
+    "relu": functional.relu,
+    "gelu": functional.gelu,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "silu": functional.silu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+}
+few_and_many_rows = pytest.mark.parametrize("rows", [2, 300])
+
+
+def inputs(m, k, n, dtype=torch.float32, device="cuda"):
+    options = {"dtype": dtype, "device": device}
+    return [randn(m, k, **options), randn(n, k, scale=max(k, 1) ** -0.5, **options), randn(n, **options)]
+
+
+def check(tensors, activation):
+    """Both layouts. A bias gradient can be a single sum, whose rounding is luck, hence two units."""
+    oracle = Oracle(lambda *args: ACTIVATIONS[activation](functional.linear(*args)), tensors, units=2)
+    label = f"{list(tensors[0].shape)} {list(tensors[1].shape)} {activation}"
+    oracle.check(lambda *args: po.linear(*args, activation), label=f"linear {label}")
+    oracle.check(
+        lambda x, w, b: po.fc(x, w.T.contiguous(), b, activation, in_num_col_dims=x.dim() - 1), label=f"fc {label}"
+    )
+
+
+@pytest.mark.gpu
+@floats
+@pytest.mark.parametrize("m", [1, 2, 3, 4, 5, 8, 9, 64, 1000])
+def test_shapes(dtype, m):
+    for k, n in [(4096, 1024), (256, 8192), (1023, 1001), (64, 24), (9000, 40), (7, 33)]:
+        check(inputs(m, k, n, dtype), "tanh")
+
+
+@floats
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations(device, dtype, activation):
+    for shape in [(3, 64, 128), (200, 64, 128), (201, 37, 51)]:
+        x, weight, bias = inputs(*shape, dtype, device)
+        check([x, weight, bias], activation)
+        check([x, weight, None], activation)
+
+
+@pytest.mark.gpu
+def test_few_rows_are_one_launch_and_weights_are_not_copied():
+    x, weight, bias = inputs(1, 4096, 4096, torch.bfloat16)
+    padded = randn(4100, 4100, dtype=torch.bfloat16)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    assert kernels(po.linear, x, weight, bias, "gelu") == ["fc_few_rows_dot"]
+    assert kernels(po.fc, x, weight, bias, "gelu") == ["fc_few_rows_scale"]
+    assert kernels(po.fc, x, padded, bias, padding_weights=True) == ["fc_few_rows_scale"]
+    assert torch.cuda.max_memory_allocated() - before < weight.nbytes / 100
+
+
+@few_and_many_rows
+def test_padded_weights(device, rows):
+    x, weight, bias = inputs(rows, 128, 64, device=device)
+    padded = functional.pad(weight.T, (0, 4, 0, 4), value=torch.nan)
+    oracle = Oracle(lambda x, w, b: x @ w[:128, :64] + b, [x, padded, bias], units=2)
+    oracle.check(lambda *args: po.fc(*args, padding_weights=True))
+
+
+@few_and_many_rows
+def test_strided_and_misaligned(device, rows):
+    x, weight, bias = inputs(rows, 64, 48, device=device)
+    for tensors in [
+        [misaligned(x), weight, bias],
+        [x, misaligned(weight), bias],
+        [x, weight, misaligned(bias)],
+        [x.T.contiguous().T, weight.T.contiguous().T, bias],
+        [x[:, :32], weight[:, ::2], bias],
+        [x[:, 8:40], weight[:, 8:40], bias],
+        [x[:1].expand(rows, 64), weight, bias[:1].expand(48)],
+        [x.view(2, rows // 2, 64).transpose(0, 1), weight, bias],
+    ]:
+        check(tensors, "silu")
+
+
+def test_one_dimensional_input(device):
+    x, weight, bias = inputs(1, 20, 30, device=device)
+    torch.testing.assert_close(po.linear(x[0], weight, bias), weight @ x[0] + bias)
+
+
+@pytest.mark.parametrize("shape", [(0, 2100, 8), (3, 0, 8), (300, 0, 8), (3, 8, 0)])
+def test_empty(device, shape):
+    tensors = inputs(*shape, device=device)
+    got, seeds = outputs_and_gradients(lambda *args: po.linear(*args, "gelu"), tensors)
+    want, _ = outputs_and_gradients(lambda *args: functional.gelu(functional.linear(*args)), tensors, seeds)
+    torch.testing.assert_close(got, want)
+
+
+@floats
+@pytest.mark.parametrize("rows", [2, 300, 5000])
+@pytest.mark.parametrize("size", [2, 256])
+def test_relu_keeps_nan(device, dtype, rows, size):
+    x = torch.ones(rows, size, device=device, dtype=dtype)
+    x[0, 0] = torch.nan
+    for bias in (None, x.new_zeros(size)):
+        out = po.linear(x, x.new_ones(size, size), bias, "relu")
+        assert out[0].isnan().all()
+        assert (out[1:] == size).all()
+
+
+@few_and_many_rows
+@pytest.mark.parametrize(("activation", "expected"), [("gelu", -0.00936083), ("gelu_tanh", -0.00888759)])
+def test_which_gelu(device, rows, activation, expected):
+    x = torch.full((rows, 64), -2.7, device=device)
+    out = po.linear(x, torch.eye(64, device=device), None, activation)
+    torch.testing.assert_close(out, torch.full_like(out, expected), rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("wanted", [0, 1, 2])
+def test_one_gradient_at_a_time(device, wanted):
+    tensors = inputs(20, 16, 8, device=device)
+    everything, [seed] = outputs_and_gradients(lambda *args: po.linear(*args, "relu"), tensors)
+    tensors[wanted].requires_grad_()
+    po.linear(*tensors, "relu").backward(seed)
+    assert torch.equal(tensors[wanted].grad, everything[1 + wanted])
+
+
+@pytest.mark.gpu
+def test_tf32_follows_the_matmul_flag(monkeypatch):
+    x, weight, _ = inputs(512, 512, 512)
+    exact = x.double() @ weight.double().T
+    assert (po.linear(x, weight) - exact).abs().max() < 2e-5
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    if torch.cuda.get_device_capability() >= (8, 0):
+        assert 1e-4 < (po.linear(x, weight) - exact).abs().max() < 1e-2

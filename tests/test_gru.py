@@ -1,0 +1,250 @@
+import functools
+import math
+import threading
+
+import pytest
+import torch
+from support import Oracle, capabilities, floats, has_clusters, kernels, misaligned, outputs_and_gradients, plan_rank, randn
+
+import paddle_ops as po
+from paddle_ops import _reference
+from paddle_ops._extension import extension
+
+TF32_EPS = 2**-10
+DEFAULTS = {"lengths": None, "resets": None, "reverse": False, "batch_first": False, "reset_after": True}
+DEFAULTS |= {"activation": "tanh", "gate_activation": "sigmoid"}
+both_cells = pytest.mark.parametrize("reset_after", [True, False], ids=["after", "before"])
+
+
+def inputs(steps, batch, size, hidden, dtype=torch.float32, device="cuda"):
+    shapes = [(3 * hidden, size), (3 * hidden, hidden), (3 * hidden,), (3 * hidden,)]
+    parameters = [randn(*shape, dtype=dtype, device=device, scale=max(hidden, 4) ** -0.5) for shape in shapes]
+    return [randn(steps, batch, size, dtype=dtype, device=device), randn(batch, hidden, dtype=dtype, device=device), *parameters]
+
+
+def masks(steps, batch, device="cuda"):
+    lengths = torch.randint(steps + 1, (batch,), device=device)
+    lengths[0] = steps
+    return {"lengths": lengths, "resets": torch.rand(steps, batch, device=device) < 0.2}
+
+
+def oracle_for(tensors, **options):
+    """The stock result is the cell in plain torch. Rounding compounds over the steps, hence two units."""
+    return Oracle(functools.partial(_reference.gru, **(DEFAULTS | options)), tensors, units=2)
+
+
+def check(tensors, eps=None, **options):
+    label = f"{list(tensors[0].shape)} {list(tensors[3].shape)}"
+    oracle_for(tensors, **options).check(functools.partial(po.gru, **options), eps, label)
+
+
+def distinct_ranks(tensors, reset_after):
+    """One plan for each kernel and strategy that either pass could run, and a spread of the others."""
+    (steps, batch, _), hidden = tensors[0].shape, tensors[3].shape[1]
+    card, ranks = extension.plans.card_of(tensors[0]), {}
+    for backward in (False, True):
+        problem = (steps, batch, hidden, 1, tensors[0].dtype, torch.backends.cudnn.allow_tf32, reset_after, backward)
+        for rank, plan in enumerate(extension.plans.gru(card, *problem)):
+            kind = [plan[key] for key in ("strategy", "tensor_cores", "words", "width")]
+            ranks.setdefault((backward, *kind, plan["blocks"] % 2), rank)
+    return sorted(set(ranks.values()))
+
+
+@pytest.mark.gpu
+@both_cells
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("batch", "hidden"), [(70, 3), (37, 8), (5, 13), (9, 32), (1, 64), (700, 100), (1, 256), (150, 200), (45, 520), (3, 1024)]
+)
+def test_every_plan(tf32, reset_after, dtype, batch, hidden):
+    tensors = inputs(11, batch, 10, hidden, dtype)
+    options = {"reset_after": reset_after, "reverse": hidden % 3 == 1, **masks(11, batch)}
+    oracle = oracle_for(tensors, **options)
+    for rank in distinct_ranks(tensors, reset_after):
+        with plan_rank(rank):
+            oracle.check(functools.partial(po.gru, **options), TF32_EPS if dtype == torch.float32 else None, f"rank {rank}")
+
+
+@pytest.mark.gpu
+@both_cells
+@floats
+@capabilities((9, 0), (8, 0), (7, 0), (6, 1))
+def test_full_precision_on_every_card(reset_after, dtype, capability):
+    with po.debug.limit_capability(capability):
+        for batch, hidden in [(33, 20), (1, 256), (40, 131), (600, 300)]:
+            check(inputs(9, batch, 24, hidden, dtype), reset_after=reset_after)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("capability", "strategy"), [((9, 0), "persistent_cluster"), ((8, 0), "persistent_grid"), ((7, 0), "persistent_grid")]
+)
+def test_one_launch_for_the_whole_sequence(capability, strategy):
+    if capability == (9, 0) and not has_clusters():
+        pytest.skip("needs clusters")
+    with po.debug.limit_capability(capability):
+        launched = kernels(outputs_and_gradients, po.gru, inputs(100, 1, 16, 256))
+    assert [name for name in launched if name.startswith("gru")] == [f"gru_{strategy}", f"gru_grad_{strategy}"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("capability", "hidden"), [((6, 1), 64), ((9, 0), 3000)])
+def test_fallback_for_old_cards_and_large_sizes(capability, hidden):
+    tensors = inputs(5, 2, 16, hidden)
+    with po.debug.limit_capability(capability):
+        launched = kernels(check, tensors)
+    assert {name for name in launched if name.startswith("gru")} == {"gru_stepwise", "gru_grad_stepwise"}
+
+
+@pytest.mark.gpu
+@floats
+@pytest.mark.parametrize(("batch", "size", "hidden"), [(1, 256, 256), (7, 64, 128), (3, 5, 37), (900, 32, 64)])
+def test_single_step(dtype, batch, size, hidden):
+    tensors = inputs(1, batch, size, hidden, dtype)
+    check(tensors)
+    check(tensors, **masks(1, batch))
+    check([tensors[0], None, *tensors[2:4], None, None])
+    assert len(kernels(po.gru, *tensors)) <= 2
+
+
+@both_cells
+@pytest.mark.parametrize("hidden", [12, 72])
+@pytest.mark.parametrize(("activation", "gate_activation"), [("relu", "sigmoid"), ("identity", "tanh"), ("sigmoid", "relu")])
+def test_activations(device, reset_after, hidden, activation, gate_activation):
+    tensors = [tensor * 0.5 for tensor in inputs(4, 5, 6, hidden, device=device)]
+    check(tensors, reset_after=reset_after, activation=activation, gate_activation=gate_activation)
+
+
+@pytest.mark.parametrize("hidden", [12, 72])
+def test_optional_strided_and_misaligned_operands(device, hidden):
+    tensors = inputs(6, 6, 8, hidden, device=device)
+    for absent in (1, 4, 5):
+        check([None if index == absent else tensor for index, tensor in enumerate(tensors)])
+    check([misaligned(tensor) for tensor in tensors])
+    check([tensor.transpose(0, -1).contiguous().transpose(0, -1) for tensor in tensors])
+    check([tensors[0][:, :4], tensors[1], *tensors[2:]], batch_first=True, reverse=True, resets=tensors[0][:, :4, 0] > 1)
+
+
+@pytest.mark.gpu
+def test_many_rows_split_the_parameter_gradients():
+    check(inputs(23, 1001, 16, 16))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("hidden", [8, 80])
+def test_each_sequence_runs_as_if_alone(device, reverse, hidden):
+    lengths = [3, 7, 0]
+    x, hx, *parameters = inputs(7, 3, 4, hidden, device=device)
+    for b, length in enumerate(lengths):
+        x[length:, b] = torch.nan
+
+    def one_by_one(x, hx, *parameters):
+        runs = [po.gru(x[:n, b : b + 1], hx[b : b + 1], *parameters, reverse=reverse) for b, n in enumerate(lengths)]
+        outputs = [torch.nn.functional.pad(output, (0, 0, 0, 0, 0, 7 - len(output))) for output, _ in runs]
+        return torch.cat(outputs, 1), torch.cat([state for _, state in runs])
+
+    want, seeds = outputs_and_gradients(one_by_one, [x, hx, *parameters])
+    got, _ = outputs_and_gradients(functools.partial(po.gru, lengths=lengths, reverse=reverse), [x, hx, *parameters], seeds)
+    torch.testing.assert_close(got, want)
+    assert torch.equal(got[1][2], hx[2])
+
+
+@pytest.mark.gpu
+def test_lengths_on_the_gpu_are_clamped():
+    tensors = inputs(5, 3, 4, 40)
+    wild = po.gru(*tensors, lengths=torch.tensor([-3, 2**40, 2], device="cuda"))
+    assert all(map(torch.equal, wild, po.gru(*tensors, lengths=[0, 5, 2])))
+
+    x, weight = randn(6, 24), randn(8, 24)
+    wild = po.dynamic_gru(x, torch.tensor([-1, 4, 2**62, 2**62], device="cuda"), weight)
+    assert torch.equal(wild, po.dynamic_gru(x, [0, 4, 2, 0], weight))
+
+
+def test_no_gradient_crosses_a_reset(device):
+    x, hx, *parameters = inputs(6, 2, 4, 40, device=device)
+    resets = torch.zeros(6, 2, dtype=torch.bool, device=device)
+    resets[3, 0] = True
+    _, h_n = po.gru(x.requires_grad_(), hx, *parameters, resets=resets)
+    h_n.sum().backward()
+    assert (x.grad.abs().sum(-1) > 0).T.tolist() == [[False] * 3 + [True] * 3, [True] * 6]
+
+
+@pytest.mark.parametrize(
+    ("weight", "bias", "reset_after", "expected"),
+    [([0, 0, 0], [0, 1, 0], True, 0.731059), ([0, 0, 1], [0, 0, 1], True, 0.880797), ([0, 0, 1], [0, 0, 1], False, 0.952574)],
+)
+def test_gate_conventions(device, weight, bias, reset_after, expected):
+    weight, bias = (torch.tensor(values, dtype=torch.float32, device=device) for values in (weight, bias))
+    x, hx = weight.new_zeros(1, 1, 1), weight.new_ones(1, 1)
+    _, h_n = po.gru(x, hx, weight.new_zeros(3, 1), weight[:, None], None, bias, reset_after=reset_after)
+    assert h_n.item() == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.gpu
+def test_more_steps_than_cudnn_allows():
+    x, bias = torch.zeros(65_536, 1, 4, device="cuda"), torch.zeros(24, device="cuda")
+    bias[16:] = 1
+    output, _ = po.gru(x, None, x.new_zeros(24, 4), x.new_zeros(24, 8), bias)
+    expected = math.tanh(1) * (1 - 0.5 ** torch.arange(1, 65_537, device="cuda"))
+    torch.testing.assert_close(output, expected[:, None, None].expand_as(output))
+
+
+@pytest.mark.parametrize(("steps", "batch", "size"), [(0, 3, 4), (3, 0, 4), (3, 2, 0)])
+def test_empty(device, steps, batch, size):
+    check(inputs(steps, batch, size, 40, device=device))
+
+
+def test_dynamic_gru_with_only_empty_sequences(device):
+    weight = randn(4, 12, device=device).requires_grad_()
+    hidden = po.dynamic_gru(randn(0, 12, device=device), [0, 0], weight)
+    hidden.sum().backward()
+    assert hidden.shape == (0, 4)
+    assert torch.equal(weight.grad, torch.zeros_like(weight))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [50, 256])
+@pytest.mark.parametrize("origin_mode", [False, True])
+def test_dynamic_gru_on_the_persistent_kernels(size, origin_mode):
+    lengths = torch.randint(12, (21,))
+    shapes = [(int(lengths.sum()), 3 * size), (size, 3 * size), (1, 3 * size), (21, size)]
+    tensors = [randn(*shape, scale=size**-0.5 if index == 1 else 1) for index, shape in enumerate(shapes)]
+
+    def run(x, *others):
+        return po.dynamic_gru(x, lengths, *others, origin_mode=origin_mode, is_reverse=origin_mode)
+
+    oracle = Oracle(lambda *args: run(*(tensor.cpu() for tensor in args)).cuda(), tensors, units=2)
+    assert any("persistent" in name for name in kernels(oracle.check, run))
+
+
+def test_backward_twice_and_frozen_weights(device):
+    tensors = inputs(5, 3, 4, 40, device=device)
+    want, seeds = outputs_and_gradients(po.gru, tensors)
+    outputs = po.gru(tensors[0], tensors[1].requires_grad_(), *tensors[2:])
+    for _ in range(2):
+        [grad] = torch.autograd.grad(outputs, tensors[1], seeds, retain_graph=True)
+        assert torch.equal(grad, want[3])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("batch", "hidden"), [(32, 256), (64, 1024)])
+def test_two_streams_beside_a_gemm_equal_the_serial_run(batch, hidden):
+    tensors, square = inputs(300, batch, 64, hidden, torch.bfloat16), randn(4096, 4096)
+    want, seeds = outputs_and_gradients(po.gru, tensors)
+    torch.cuda.synchronize()
+    results = []
+
+    def run():
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for _ in range(3):
+                square @ square
+                results.append(outputs_and_gradients(po.gru, tensors, seeds)[0])
+
+    threads = [threading.Thread(target=run) for _ in range(2)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    torch.cuda.synchronize()
+    assert len(results) == 6
+    assert all(all(map(torch.equal, got, want)) for got in results)

@@ -1,0 +1,185 @@
+"""Every op under torch's machinery: schemas, fake kernels, autograd, autocast, graphs and compilation."""
+
+import contextlib
+
+import pytest
+import torch
+from support import kernels, outputs_and_gradients, randn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.autograd import forward_ad, gradcheck, gradgradcheck
+
+import paddle_ops as po
+
+
+def masked_gru(x, *others):
+    lengths = torch.arange(x.shape[1], device=x.device) + 1
+    return po.gru(x, *others, lengths=lengths, resets=x[..., 0].detach() > 0.8, reverse=True, reset_after=False)
+
+
+def layer_norm_grad(dy, x, mean, deviation, weight):
+    wide = torch.promote_types(x.dtype, torch.float32)
+    return po.layer_norm_grad(dy, x, mean.to(wide), deviation.to(wide).square() + 1, weight, output_mask=(True, True, False))[:2]
+
+
+GRU_SHAPES = [(3, 2, 4), (2, 3), (9, 4), (9, 3), (9,), (9,)]
+OPS = {
+    "cast": (lambda x: po.cast(po.cast(x, torch.float32), torch.float64), [(3, 5)]),
+    "softmax": (po.softmax, [(3, 5)]),
+    "log_softmax": (lambda x: po.log_softmax(x, 1), [(2, 3, 4)]),
+    "layer_norm": (lambda x, w, b: po.layer_norm(x, (2, 3), w, b), [(4, 2, 3), (2, 3), (2, 3)]),
+    "layer_norm_forward": (lambda x, w: po.layer_norm_forward(x, w, begin_norm_axis=1), [(4, 2, 3), (6,)]),
+    "layer_norm_grad": (layer_norm_grad, [(4, 5), (4, 5), (4,), (4,), (5,)]),
+    "linear": (lambda *args: po.linear(*args, "gelu"), [(2, 3, 4), (5, 4), (5,)]),
+    "linear_silu": (lambda x, w: po.linear(x, w, None, "silu"), [(9, 4), (5, 4)]),
+    "fc": (lambda *args: po.fc(*args, "tanh", padding_weights=True), [(3, 2, 2), (8, 7), (1, 3)]),
+    "gru": (po.gru, GRU_SHAPES),
+    "masked_gru": (masked_gru, GRU_SHAPES),
+    "dynamic_gru": (lambda x, *others: po.dynamic_gru(x, [3, 0, 2], *others), [(5, 6), (2, 6), (1, 6), (3, 2)]),
+}
+every_op = pytest.mark.parametrize("name", OPS)
+differentiable_ops = pytest.mark.parametrize("name", [name for name in OPS if name != "cast"])
+
+
+def make(name, device, dtype=torch.float32):
+    fn, shapes = OPS[name]
+    return fn, [randn(*shape, device=device, dtype=dtype).requires_grad_() for shape in shapes]
+
+
+def describe(tensors):
+    return [(tensor.shape, tensor.dtype) for tensor in tensors]
+
+
+def test_operators_are_registered():
+    for name in "cast softmax log_softmax layer_norm layer_norm_forward layer_norm_grad linear fc gru dynamic_gru".split():
+        assert getattr(torch.ops.paddle_ops, name).default._schema.name == f"paddle_ops::{name}"
+    x, weight = randn(3, 4, device="cpu"), randn(4, 5, device="cpu")
+    torch.testing.assert_close(torch.ops.paddle_ops.fc(x, weight, activation="relu"), (x @ weight).relu())
+
+
+@every_op
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, FakeTensorMode], ids=["meta", "fake"])
+def test_fake_kernels_agree_with_the_reference(name, dtype, mode):
+    fn, tensors = make(name, "cpu", dtype)
+    want, _ = outputs_and_gradients(fn, tensors)
+    with mode():
+        got, _ = outputs_and_gradients(fn, [torch.empty(x.shape, dtype=dtype, device="meta") for x in tensors])
+    assert describe(got) == describe(want)
+
+
+@differentiable_ops
+def test_first_and_second_derivatives(name, device):
+    fn, tensors = make(name, device, torch.float64)
+    assert gradcheck(fn, tensors, check_forward_ad=True, fast_mode=True)
+    assert gradgradcheck(fn, tensors, fast_mode=True)
+
+
+def test_third_derivative_of_layer_norm(device):
+    t = torch.tensor(0.7, dtype=torch.float64, device=device, requires_grad=True)
+    value = po.layer_norm(torch.stack([t, t * 0]), 2, t.new_tensor([1, 2]), eps=0.25).sum()
+    derivatives = []
+    for _ in range(3):
+        [value] = torch.autograd.grad(value, t, create_graph=True)
+        derivatives.append(value.item())
+    assert derivatives[1:] == pytest.approx([0.774914208, -0.713247977])
+
+
+@pytest.mark.parametrize("name", ["cast", "softmax", "layer_norm", "linear", "fc", "gru"])
+def test_torch_func(name, device):
+    op, (x, *others) = make(name, device)
+
+    def loss(x):
+        result = op(x, *others)
+        return (result if torch.is_tensor(result) else result[0]).sin().sum()
+
+    batch = torch.stack([x, 2 * x]).detach()
+    want = [torch.autograd.grad(loss(row), row)[0] for row in (row.requires_grad_() for row in batch.unbind())]
+    torch.testing.assert_close(torch.func.vmap(torch.func.grad(loss))(batch), torch.stack(want))
+    with forward_ad.dual_level(), torch.no_grad():
+        tangent = forward_ad.unpack_dual(loss(forward_ad.make_dual(batch[0], batch[1]))).tangent
+    torch.testing.assert_close(tangent.float(), (want[0] * batch[1]).sum(), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.gpu
+@every_op
+def test_cuda_tensors_run_our_kernels(name):
+    fn, tensors = make(name, "cuda")
+    family = next(word for word in ("cast", "softmax", "layer_norm", "gru", "") if word in name) or "fc"
+    assert any(kernel.startswith(family) for kernel in kernels(outputs_and_gradients, fn, tensors))
+    with torch.inference_mode():
+        assert kernels(fn, *tensors)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_autocast(dtype):
+    modules = [po.nn.Linear(8, 16), po.nn.GRU(16, 16), po.nn.LayerNorm(16), po.nn.Linear(16, 4), po.nn.LogSoftmax(-1)]
+    model, x, dtypes = torch.nn.ModuleList(modules).cuda(), randn(5, 3, 8), []
+    with torch.autocast("cuda", dtype):
+        for module in model:
+            x = module(x)[0] if isinstance(module, po.nn.GRU) else module(x)
+            dtypes.append(x.dtype)
+    x[..., 0].sum().backward()
+    assert dtypes == [dtype, dtype, torch.float32, dtype, torch.float32]
+    assert all(p.grad.dtype == torch.float32 and p.grad.abs().sum() > 0 for p in model.parameters())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [name for name in OPS if name != "dynamic_gru"])
+def test_cuda_graph_replays_on_new_values(name):
+    fn, tensors = make(name, "cuda")
+    _, seeds = outputs_and_gradients(fn, tensors)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured, _ = outputs_and_gradients(fn, tensors, seeds)
+    for tensor in tensors:
+        tensor.detach().normal_()
+    graph.replay()
+    assert all(map(torch.equal, captured, outputs_and_gradients(fn, tensors, seeds)[0]))
+
+
+@every_op
+@pytest.mark.parametrize("where", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_compiles_to_one_graph(name, where):
+    torch.compiler.reset()
+    fn, tensors = make(name, where)
+    want, seeds = outputs_and_gradients(fn, tensors)
+    got, _ = outputs_and_gradients(torch.compile(fn, fullgraph=True, backend="aot_eager"), tensors, seeds)
+    assert describe(got) == describe(want)
+    if where == "cuda":
+        torch.testing.assert_close(got, want)
+
+
+@pytest.mark.parametrize("where", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_gru_module_compiles_once_for_any_length_and_batch(where):
+    torch.compiler.reset()
+    gru = po.nn.GRU(6, 40, 2, bidirectional=True, device=where)
+
+    def run(x):
+        return gru(x, lengths=torch.arange(x.shape[1], device=where), resets=x[..., 0] > 1)
+
+    compiled = torch.compile(run, fullgraph=True, dynamic=True, backend="inductor" if where == "cuda" else "aot_eager")
+    for index, shape in enumerate([(5, 3, 6), (300, 11, 6)]):
+        x = randn(*shape, device=where)
+        want, seeds = outputs_and_gradients(run, [x])
+        with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
+            got, _ = outputs_and_gradients(compiled, [x], seeds)
+        assert describe(got) == describe(want)
+        assert where == "meta" or all(map(torch.equal, got, want))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "shapes", "options"),
+    [
+        ("cast", [(3, 5)], [torch.float16]),
+        ("softmax", [(3, 5)], [0]),
+        ("layer_norm", [(3, 5)], [[5]]),
+        ("fc", [(3, 5), (5, 4), (4,)], ["gelu"]),
+        ("gru", GRU_SHAPES, []),
+    ],
+)
+def test_opcheck(name, shapes, options):
+    tensors = [randn(*shape[::-1]).permute(*range(len(shape) - 1, -1, -1)).requires_grad_() for shape in shapes]
+    results = torch.library.opcheck(getattr(torch.ops.paddle_ops, name), (*tensors, *options))
+    assert set(results.values()) == {"SUCCESS"}
