@@ -6,7 +6,9 @@ import importlib
 import importlib.metadata
 import importlib.util
 import re
+import statistics
 import sys
+from collections import defaultdict
 from dataclasses import asdict, fields
 from pathlib import Path
 
@@ -19,9 +21,9 @@ OPS = ["gru", "softmax", "layer_norm", "cast", "fc"]
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--ops", nargs="+", choices=OPS, default=OPS)
+    parser.add_argument("--ops", nargs="+", choices=[*OPS, "gru_sweep"], default=OPS)
     parser.add_argument("--cases", type=re.compile, default="", help="a regular expression for case names")
-    parser.add_argument("--skip", nargs="+", default=[], choices=["torch.compile", "liger", "cublaslt"])
+    parser.add_argument("--skip", nargs="+", default=[], choices=["torch.compile", "liger", "cublaslt", "reset-before"])
     parser.add_argument("--csv", type=Path, default=Path("results/benchmarks.csv"))
     parser.add_argument("--list", action="store_true", help="print the selected cases, and stop")
     return parser.parse_args()
@@ -37,11 +39,19 @@ def environment() -> dict[str, object]:
     }
 
 
+def speedups(measurements: list[Measurement]) -> tuple[float, float]:
+    """Over torch, in device time and in eager time."""
+    ours, stock = (next(m for m in measurements if m.contender == name) for name in (OURS, STOCK))
+    return stock.device_us / ours.device_us, stock.eager_us / ours.eager_us
+
+
+def describe(device: float, eager: float) -> str:
+    return f"{device:5.2f}x torch, {eager:5.2f}x in eager time"
+
+
 def summary(measurements: list[Measurement]) -> str:
-    times = {m.contender: m.device_us for m in measurements}
-    eager = {m.contender: m.eager_us for m in measurements}
-    cells = [f"{name} {'-' if time is None else f'{time:.1f}'}" for name, time in times.items()]
-    return f"{times[STOCK] / times[OURS]:5.2f}x torch, {eager[STOCK] / eager[OURS]:5.2f}x eager | {', '.join(cells)}"
+    cells = [f"{m.contender} {'-' if m.device_us is None else f'{m.device_us:.1f}'}" for m in measurements]
+    return f"{describe(*speedups(measurements))} | {', '.join(cells)}"
 
 
 def main() -> None:
@@ -60,7 +70,7 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("The benchmarks need a GPU.")
 
-    setting = environment()
+    setting, ratios = environment(), defaultdict(list)
     print(", ".join(f"{name} {value}" for name, value in setting.items() if value), "| device microseconds")
     arguments.csv.parent.mkdir(parents=True, exist_ok=True)
     with arguments.csv.open("w", newline="") as file, torch.cuda.stream(torch.cuda.Stream()):
@@ -71,8 +81,12 @@ def main() -> None:
                 measurements = list(measure(case, pass_name, arguments.skip))
                 writer.writerows({"op": op, "case": case.name, "pass": pass_name, **asdict(m), **setting} for m in measurements)
                 file.flush()
+                ratios[op, pass_name].append(speedups(measurements))
                 print(f"{op} {case.name} {pass_name}".ljust(62), summary(measurements), flush=True)
             torch.cuda.empty_cache()
+    for (op, pass_name), pairs in ratios.items():
+        means = (statistics.geometric_mean(column) for column in zip(*pairs, strict=True))
+        print(f"{op} geometric mean, {pass_name}".ljust(62), describe(*means))
     print(f"Wrote {arguments.csv}")
 
 

@@ -20,6 +20,7 @@ class Case:
     # By pass, the bytes that the op must move, or None where memory is not the bound.
     passes: dict[str, int | None]
     tolerance: float | None = None  # a rounding unit, where that is not the dtype's own
+    variants: tuple[str, ...] = ()  # contenders of ours that compute something torch cannot
     most_sets: int = MOST_SETS
     exact: bool = False  # results must equal torch's
 

@@ -1,5 +1,7 @@
 """`nn.GRU` with default flags, so float32 may use TF32. The input projection is included."""
 
+import copy
+
 import torch
 from torch import bfloat16, float16, float32
 
@@ -24,7 +26,9 @@ def case(steps: int, batch: int, size: int, hidden: int, layers: int, directions
         options = {"bidirectional": directions == 2, "device": "cuda", "dtype": dtype}
         ours, stock = (nn.GRU(size, hidden, layers, **options) for nn in (po.nn, torch.nn))
         ours.load_state_dict(stock.state_dict())
-        return {"paddle_ops": OutputOf(ours), "torch": OutputOf(stock)}
+        before = copy.deepcopy(ours)
+        before.reset_after = False
+        return {"paddle_ops": OutputOf(ours), "torch": OutputOf(stock), "reset-before": OutputOf(before)}
 
     return Case(
         f"T={steps},B={batch},I={size},H={hidden},L={layers},D={directions},{dtype_name(dtype)}",
@@ -32,6 +36,7 @@ def case(steps: int, batch: int, size: int, hidden: int, layers: int, directions
         contenders,
         {"forward": None, "forward+backward": None},
         tolerance=TF32_UNIT if dtype == float32 else None,
+        variants=("reset-before",),
         most_sets=max(1, STEPS_PER_GRAPH // steps),
     )
 

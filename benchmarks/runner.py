@@ -20,6 +20,7 @@ class Measurement:
     contender: str
     device_us: float | None = None
     eager_us: float | None = None
+    peak_mb: float | None = None
     error: float | None = None
     note: str = ""
 
@@ -37,25 +38,36 @@ def errors(results: list[Tensor], exact: list[Tensor]) -> list[float]:
     return [((got.double() - want).norm() / want.norm()).item() for got, want in zip(results, exact, strict=True)]
 
 
+def in_float64(function: Function, inputs: list[Tensor], seed: Tensor | None) -> list[Tensor]:
+    wide = copy.deepcopy(function).double() if isinstance(function, torch.nn.Module) else function
+    wide_inputs = [x.detach().double().requires_grad_(x.requires_grad) for x in inputs]
+    return run_pass(wide, wide_inputs, None if seed is None else seed.double())
+
+
 class Judge:
     """Holds results to float64: within twice torch's own error, plus a rounding unit."""
 
     def __init__(self, case: Case, stock: Function, inputs: list[Tensor], seed: Tensor | None) -> None:
+        self.case, self.inputs, self.seed = case, inputs, seed
         results = run_pass(stock, inputs, seed)
-        if case.exact:
-            self.exact, self.allowed = [result.double() for result in results], [0.0]
-            return
-        wide = copy.deepcopy(stock).double() if isinstance(stock, torch.nn.Module) else stock
-        wide_inputs = [x.detach().double().requires_grad_(x.requires_grad) for x in inputs]
-        self.exact = run_pass(wide, wide_inputs, None if seed is None else seed.double())
-        unit = case.tolerance or torch.finfo(results[0].dtype).eps
+        self.exact = [result.double() for result in results] if case.exact else in_float64(stock, inputs, seed)
+        unit = 0 if case.exact else case.tolerance or torch.finfo(results[0].dtype).eps
         self.allowed = [2 * error + unit for error in errors(results, self.exact)]
 
-    def worst_error(self, results: list[Tensor], slack: float) -> float:
-        found = errors(results, self.exact)
+    def worst_error(self, name: str, function: Function) -> float:
+        exact = in_float64(function, self.inputs, self.seed) if name in self.case.variants else self.exact
+        seed = None if self.seed is None else self.seed.clone()  # Liger overwrites it
+        found, slack = errors(run_pass(function, self.inputs, seed), exact), 1 if name == OURS else PEER_SLACK
         if not all(error <= slack * allowed for error, allowed in zip(found, self.allowed, strict=True)):
             raise ArithmeticError(f"wrong result: errors {found}, allowed {self.allowed}")
         return max(found)
+
+
+def peak_megabytes(call: timing.Call) -> float:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return (torch.cuda.max_memory_allocated() - before) / 1e6
 
 
 def measure(case: Case, pass_name: str, skipped: Collection[str]) -> Iterator[Measurement]:
@@ -80,14 +92,14 @@ def measure(case: Case, pass_name: str, skipped: Collection[str]) -> Iterator[Me
             if name in skipped:
                 continue
             try:
-                own_seed = None if seed is None else seed.clone()  # Liger overwrites it
-                error = judge.worst_error(run_pass(function, inputs, own_seed), 1 if name == OURS else PEER_SLACK)
+                error = judge.worst_error(name, function)
             except Exception as refusal:
                 if name == OURS:
                     raise
                 yield Measurement(name, note=str(refusal).strip().partition("\n")[0][:100])
                 continue
             calls = [partial(run_pass, function, *arguments) for arguments in sets]
-            yield Measurement(name, timing.device_microseconds(calls), timing.eager_microseconds(calls[0]), error)
+            times = timing.device_microseconds(calls), timing.eager_microseconds(calls[0])
+            yield Measurement(name, *times, peak_megabytes(calls[0]), error)
     if moved_bytes := case.passes[pass_name]:
         yield Measurement(FLOOR, timing.floor_microseconds(moved_bytes))

@@ -1,5 +1,6 @@
 """The two clocks: device time from CUDA graph replays, and eager time from a Python loop."""
 
+import itertools
 import math
 import statistics
 import time
@@ -9,7 +10,7 @@ import torch
 
 ROTATED_BYTES = 200 << 20  # four times an H100's L2 cache
 MOST_SETS = 32
-SECONDS_PER_FIGURE = 0.04
+SECONDS_PER_FIGURE = 0.02
 
 Call = Callable[[], object]
 
@@ -37,10 +38,12 @@ def device_microseconds(calls: Sequence[Call]) -> float:
             if event is not events[-1]:
                 graph.replay()
         events[-1].synchronize()
-        return [start.elapsed_time(end) / 1e3 for start, end in zip(events, events[1:], strict=False)]
+        return [start.elapsed_time(end) / 1e3 for start, end in itertools.pairwise(events)]
 
     seconds = replay(max(3, min(50, int(SECONDS_PER_FIGURE / replay(1)[0]))))
     del results
+    graph.reset()
+    torch.cuda.empty_cache()
     return statistics.median(seconds) / len(calls) * 1e6
 
 

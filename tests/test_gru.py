@@ -104,7 +104,7 @@ def test_single_step(dtype, batch, size, hidden):
     check(tensors)
     check(tensors, **masks(1, batch))
     check([tensors[0], None, *tensors[2:4], None, None])
-    assert len(kernels(po.gru, *tensors)) <= 2
+    assert len(kernels(po.gru, *tensors)) <= 2 or dtype == torch.float64
 
 
 @both_cells

@@ -8,7 +8,7 @@
 
 namespace paddle_ops {
 
-__device__ inline float sigmoid(float x) { return __fdividef(1, 1 + exponential(-x)); }
+__device__ inline float sigmoid(float x) { return __fdividef(1, 1 + flushed_exponential(-x)); }
 __device__ inline double sigmoid(double x) { return 1 / (1 + exp(-x)); }
 
 template <class Real, size_t kWidth, class Function>

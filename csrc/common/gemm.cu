@@ -26,10 +26,8 @@ cublasComputeType_t compute_type(const GemmOptions& options) {
   return tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
 }
 
-cublasLtEpilogue_t epilogue(const GemmOptions& options) {
-  if (options.relu) return options.bias ? CUBLASLT_EPILOGUE_RELU_BIAS : CUBLASLT_EPILOGUE_RELU;
-  return options.bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT;
-}
+// Only what the chosen kernel asks for is allocated.
+constexpr size_t kMaxWorkspaceBytes = 32 << 20;
 
 uint32_t alignment(const Matrix& matrix, DType type) {
   constexpr uintptr_t kMostUseful = 256;
@@ -52,7 +50,7 @@ void describe(cublasLtMatrixLayoutOpaque_t& layout, const Matrix& matrix, DType 
 // Computes result^T = b^T @ a^T, so `first` is b and `second` is a.
 struct Gemm::Call {
   Context& context;
-  Blas blas;
+  cublasLtHandle_t handle;
   GemmOptions options;
   const void *first, *second;
   void* result;
@@ -60,10 +58,11 @@ struct Gemm::Call {
   cublasLtMatrixLayoutOpaque_t first_layout, second_layout, result_layout;
   cublasLtMatmulHeuristicResult_t choice;
   int choices;
+  void* workspace;
 };
 
 Gemm::Gemm(Context& context, const Matrix& a, const Matrix& b, const Matrix& result, const GemmOptions& options)
-    : call_(new Call{context, context.blas(), options, b.data, a.data, const_cast<void*>(result.data)}) {
+    : call_(new Call{context, context.blas().handle, options, b.data, a.data, const_cast<void*>(result.data)}) {
   Call& call = *call_;
   const DType result_type = options.wide_result ? accumulator_of(options.dtype) : options.dtype;
   describe(call.first_layout, b, options.dtype, options.batches);
@@ -76,7 +75,7 @@ Gemm::Gemm(Context& context, const Matrix& a, const Matrix& b, const Matrix& res
   };
   set(CUBLASLT_MATMUL_DESC_TRANSA, b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
   set(CUBLASLT_MATMUL_DESC_TRANSB, a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
-  set(CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue(options));
+  set(CUBLASLT_MATMUL_DESC_EPILOGUE, options.bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT);
   if (options.bias) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, options.bias);
 
   cublasLtMatmulPreferenceOpaque_t preference;
@@ -84,18 +83,19 @@ Gemm::Gemm(Context& context, const Matrix& a, const Matrix& b, const Matrix& res
   const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
     check(cublasLtMatmulPreferenceSetAttribute(&preference, attribute, &value, sizeof value));
   };
-  prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, call.blas.workspace_bytes);
-  // A split over K adds its parts in full precision and in a fixed order.
-  prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t(CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE));
+  prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kMaxWorkspaceBytes);
+  // A split over K must not add its parts in 16 bits.
+  if (size_of(result_type) == 2) prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t(CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE));
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment(b, options.dtype));
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment(a, options.dtype));
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment(result, result_type));
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment(result, result_type));
 
   const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
-      call.blas.handle, &call.operation, &call.first_layout, &call.second_layout, &call.result_layout,
+      call.handle, &call.operation, &call.first_layout, &call.second_layout, &call.result_layout,
       &call.result_layout, &preference, 1, &call.choice, &call.choices);
   if (status != CUBLAS_STATUS_NOT_SUPPORTED) check(status);
+  if (supported()) call.workspace = context.scratch(call.choice.workspaceSize);
 }
 
 Gemm::~Gemm() = default;
@@ -107,9 +107,9 @@ void Gemm::run() const {
   if (!supported()) check(CUBLAS_STATUS_NOT_SUPPORTED);
   const auto run_with = [&](auto one) {
     const decltype(one) beta = call.options.accumulate;
-    check(cublasLtMatmul(call.blas.handle, &call.operation, &one, call.first, &call.first_layout, call.second,
+    check(cublasLtMatmul(call.handle, &call.operation, &one, call.first, &call.first_layout, call.second,
                          &call.second_layout, &beta, call.result, &call.result_layout, call.result,
-                         &call.result_layout, &call.choice.algo, call.blas.workspace, call.blas.workspace_bytes,
+                         &call.result_layout, &call.choice.algo, call.workspace, call.choice.workspaceSize,
                          call.context.stream));
   };
   call.options.dtype == DType::Float64 ? run_with(1.0) : run_with(1.0f);

@@ -25,7 +25,6 @@ struct GemmOptions {
   bool wide_result = false;  // the result has the accumulator's type
   bool accumulate = false;   // add to the result instead of replacing it
   const void* bias = nullptr;
-  bool relu = false;
   int batches = 1;
 };
 
@@ -35,7 +34,7 @@ class Gemm {
   Gemm(Context& context, const Matrix& a, const Matrix& b, const Matrix& result, const GemmOptions& options);
   ~Gemm();
 
-  // False if cuBLASLt has no kernel for these operands with this bias or relu.
+  // False if cuBLASLt has no kernel for these operands.
   bool supported() const;
   void run() const;
 

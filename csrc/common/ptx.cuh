@@ -49,6 +49,25 @@ __device__ inline char* dynamic_shared() {
 
 __device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// The same value, from a source that the compiler cannot see through. It then keeps the value in a register,
+// where it would otherwise derive it again in every turn of a loop. For a whole warp at once.
+__device__ inline int pin(int value) { return __shfl_sync(kAllLanes, value, threadIdx.x); }
+
+// A pinned address in shared memory. Deriving one reads a special register, which takes as long as a load.
+class PinnedShared {
+ public:
+  __device__ explicit PinnedShared(const void* pointer)
+      : pointer_(static_cast<char*>(__cvta_shared_to_generic(uint32_t(pin(shared_address(pointer)))))) {}
+
+  template <class T>
+  __device__ T* at(int byte = 0) const {
+    return reinterpret_cast<T*>(pointer_ + byte);
+  }
+
+ private:
+  char* pointer_;
+};
+
 // ---- Copies from global to shared memory that hold no register while in flight.
 
 // Reads only the first `readable` bytes of the source; the rest of the destination is unspecified.

@@ -37,57 +37,44 @@ RowPlan lay_out(const RowShape& matrix, int packs, int64_t slices, int block_thr
   return {matrix, strategy, packs, lanes, int(slices), slice_packs, rows_per_block,
           {.grid = ceil_div(matrix.rows, rows_per_block) * slices,
            .block = lanes * rows_per_block,
-           .cluster = strategy == RowStrategy::Cluster ? int(slices) : 1}};
+           .cluster = strategy == RowStrategy::Cluster ? int(slices) : 1}, Divisor(slices), Divisor(lanes)};
 }
 
 }  // namespace
 
-RowPlan plan_rows(const RowShape& matrix, int tensors, const DeviceLimits& device) {
+RowPlan plan_rows(const RowShape& matrix, int values_per_pack, const DeviceLimits& device) {
   const int64_t row_packs = packs_per_row(matrix);
-  const int most_packs = 8 / tensors;
-  const auto most_threads = [&](int packs) { return max_row_threads(packs * tensors * matrix.width); };
+  const int most_packs = max_row_packs(values_per_pack);
   const auto slices_at = [&](int packs, int threads) { return ceil_div(row_packs, packs * threads); };
-  if (int packs = knob("PO_PACKS", 0)) {
-    packs = std::min(packs, most_packs);
-    const int threads = std::min(knob("PO_THREADS", 256), most_threads(packs));
-    return lay_out(matrix, packs, slices_at(packs, threads), std::min(threads, knob("PO_BLOCK", 128)), device);
-  }
+  const auto with = [&](int packs, int threads) { return lay_out(matrix, packs, slices_at(packs, threads), kMinBlockThreads, device); };
+  if (int packs = knob("PO_PACKS", 0)) return with(std::min(packs, most_packs), knob("PO_THREADS", 256));
 
-  // Few rows: latency decides, so spread each over as many threads as the card offers.
-  if (matrix.rows * slices_at(2, kBlockThreads) <= 2 * device.sm_count || matrix.rows * device.max_cluster() <= device.sm_count) {
-    const int slices = row_packs <= 1024 ? 1 : std::min<int64_t>(slices_at(2, kBlockThreads), device.max_cluster());
-    for (int packs = 2; packs <= most_packs; packs *= 2) {
-      if (slices_at(packs, most_threads(packs)) <= slices) return lay_out(matrix, packs, slices, kMinBlockThreads, device);
+  // Few rows wait on latency, and tiny ones on partial sectors: both want the thinnest threads.
+  const bool few = matrix.rows * row_packs <= 2 * 512 * device.sm_count;
+  const int usual_packs = few || row_packs <= 8 || (matrix.is_ragged() && row_packs <= 64) ? 2 : 4;
+  if (slices_at(usual_packs, kBlockThreads) == 1) return with(usual_packs, kBlockThreads);
+
+  for (int threads = kMinBlockThreads; threads <= kMaxRowThreads; threads *= 2) {
+    for (int packs = usual_packs; packs <= most_packs; packs *= 2) {
+      if (slices_at(packs, threads) <= device.max_cluster()) return with(packs, threads);
     }
   }
-
-  const int usual_packs = row_packs <= 8 ? 2 : 4 / tensors;
-  for (int packs = usual_packs; packs <= most_packs; packs *= 2) {
-    if (slices_at(packs, kBlockThreads) == 1) return lay_out(matrix, packs, 1, kMinBlockThreads, device);
-  }
-  for (int threads = kBlockThreads; threads <= 1024; threads *= 2) {
-    const int packs = threads <= most_threads(most_packs) ? most_packs : most_packs / 2;
-    const int64_t slices = slices_at(packs, threads);
-    if (slices <= device.max_cluster()) return lay_out(matrix, packs, slices, threads, device);
-  }
-  return lay_out(matrix, 4, slices_at(4, kBlockThreads), kBlockThreads, device);
+  return with(4, kMinBlockThreads);
 }
 
 RowPlan plan_persistent_rows(const RowShape& matrix, const DeviceLimits& device) {
-  constexpr int kStaticSharedBytes = 4 << 10;
-  const int64_t row_packs = packs_per_row(matrix);
-  const auto bytes_per_thread = [](int packs) { return kRowStages * 2 * packs * kPackBytes; };
-  const auto threads_per_sm = [&](int packs) {
-    const int fit = (device.shared_per_block - kStaticSharedBytes) / bytes_per_thread(packs);
-    return std::min(kMaxPersistentRowThreads, int(std::bit_floor(unsigned(fit))));
-  };
+  constexpr int kStaticSharedBytes = 4 << 10, kBytesPerThread = kRowStages * 2 * kPersistentPacks * kPackBytes;
+  const unsigned threads_that_fit = (device.shared_per_block - kStaticSharedBytes) / kBytesPerThread;
+  const int threads_per_sm = std::min<int>(kMaxPersistentRowThreads, std::bit_floor(threads_that_fit));
+  const auto slices_at = [&](int threads) { return ceil_div(packs_per_row(matrix), kPersistentPacks * threads); };
 
-  const int packs = knob("PO_PPACKS", row_packs <= 2 * threads_per_sm(2) ? 2 : 4);
-  const int threads = std::min(knob("PO_PTHREADS", 512), threads_per_sm(packs));
-  RowPlan plan = lay_out(matrix, packs, ceil_div(row_packs, packs * threads), threads, device);
-  plan.shape.shared_bytes = plan.shape.block * bytes_per_thread(packs);
+  const int usual = std::min(kBlockThreads, threads_per_sm);
+  const bool needs_more = slices_at(usual) > device.max_cluster() && slices_at(threads_per_sm) <= device.max_cluster();
+  const int threads = knob("PO_PTHREADS", needs_more ? threads_per_sm : usual);
+  RowPlan plan = lay_out(matrix, kPersistentPacks, slices_at(threads), threads, device);
+  plan.shape.shared_bytes = plan.shape.block * kBytesPerThread;
 
-  const int blocks_per_sm = threads_per_sm(packs) / plan.shape.block;
+  const int blocks_per_sm = threads_per_sm / plan.shape.block;
   int64_t teams = plan.strategy == RowStrategy::Cluster ? device.resident_clusters[plan.slices] * blocks_per_sm
                                                         : device.sm_count * blocks_per_sm / plan.slices;
   // A thread keeps its columns only if all its rows start at the same place within a pack.

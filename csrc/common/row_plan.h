@@ -4,7 +4,10 @@
 // into `slices`, one to a block. In a slice, `lanes` threads take `packs` packs each, interleaved.
 #pragma once
 
+#include <algorithm>
+
 #include "common/context.h"
+#include "common/divisor.h"
 
 namespace paddle_ops {
 
@@ -18,6 +21,8 @@ enum class RowStrategy {
 struct RowShape {
   int64_t rows, columns;
   int width;  // elements to a pack
+
+  constexpr bool is_ragged() const { return columns % width != 0; }
 };
 
 struct RowPlan {
@@ -29,19 +34,20 @@ struct RowPlan {
   int slice_packs;
   int rows_per_block;
   LaunchShape shape;
-
-  // How many rows the grid holds at once.
-  constexpr int64_t rows_in_flight() const { return shape.grid / slices * rows_per_block; }
+  Divisor by_slices, by_lanes;
 };
 
-// The most threads that a kernel keeping this many 32-bit values in each may have.
-constexpr int max_row_threads(int values) { return values > 32 ? 256 : 1024; }
+// A thread keeps at most 32 values, so that it needs 64 registers and an SM holds 1,024 threads. With 64
+// values in half as many threads, 16-bit rows were 10 to 25% slower.
+constexpr int kMaxRowThreads = 1024;
+constexpr int max_row_packs(int values_per_pack) { return std::min(8, 32 / values_per_pack); }
 
-// A grid with a team for every row. Threads keep `tensors` tensors in registers, widened.
-RowPlan plan_rows(const RowShape& matrix, int tensors, const DeviceLimits& device);
+// A grid with a team for every row. Threads keep `values_per_pack` widened values for each of their packs.
+RowPlan plan_rows(const RowShape& matrix, int values_per_pack, const DeviceLimits& device);
 
 constexpr int kMaxPersistentRowThreads = 512;
-constexpr int kRowStages = 3;  // rows of a persistent team that are in shared memory, or on their way
+constexpr int kPersistentPacks = 2;  // with 4 the column sums spill, at half the speed
+constexpr int kRowStages = 3;        // rows of a persistent team that are in shared memory, or on their way
 
 // A grid that fills the card once, whose teams walk down the rows and keep their columns. Two tensors
 // are staged in shared memory.

@@ -14,18 +14,30 @@
 
 namespace paddle_ops {
 
+// A pack's own sum first, so that the packs of a thread add up side by side.
+template <class Real, size_t kWidth>
+__device__ Real sum_of(const std::array<Real, kWidth>& values) {
+  Real sum = values[0];
+  for (int e = 1; e < kWidth; ++e) sum += values[e];
+  return sum;
+}
+
 // Aligned runs of `lanes` lanes in a warp, a power of two. All lanes of a run get the same bits.
 struct LaneGroup {
   int lanes;
 
   template <class Real, size_t kCount, class Operation>
   __device__ std::array<Real, kCount> reduce(std::array<Real, kCount> values, Operation operation) const {
+    const auto exchange = [&](int distance) {
+      for (Real& value : values) value = operation(value, __shfl_xor_sync(kAllLanes, value, distance));
+    };
+    if (lanes >= kWarpSize / 2) {
 #pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      if (distance >= lanes) break;
-      for (int i = 0; i < kCount; ++i) {
-        values[i] = operation(values[i], __shfl_xor_sync(kAllLanes, values[i], distance));
-      }
+      for (int distance = 1; distance < kWarpSize / 2; distance *= 2) exchange(distance);
+      if (lanes >= kWarpSize) exchange(kWarpSize / 2);
+    } else {
+#pragma unroll 1
+      for (int distance = 1; distance < lanes; distance *= 2) exchange(distance);
     }
     return values;
   }
@@ -34,7 +46,7 @@ struct LaneGroup {
 // Runs of `lanes` threads in a block.
 class ThreadGroup {
  public:
-  __device__ explicit ThreadGroup(int lanes) : lanes_(lanes) {}
+  __device__ explicit ThreadGroup(int lanes, int run_in_block = 0) : lanes_(lanes), first_warp_(run_in_block * (lanes / kWarpSize)) {}
 
   template <class Real>
   __device__ Real max(Real value) {
@@ -63,12 +75,22 @@ class ThreadGroup {
     const int warps = lanes_ / kWarpSize, warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
     if (lane == 0) of_warp[warp] = values;
     __syncthreads();
-    const int run = 1 << (32 - __clz(warps - 1)), other = lane & (run - 1);
-    for (int i = 0; i < kCount; ++i) values[i] = other < warps ? of_warp[warp - warp % warps + other][i] : identity;
-    return LaneGroup{run}.reduce(values, operation);
+    const auto* parts = &of_warp[first_warp_];
+    if (warps <= kFewWarps) {
+      values = parts[0];
+#pragma unroll
+      for (int other = 1; other < kFewWarps; ++other) {
+        for (int i = 0; i < kCount; ++i) values[i] = operation(values[i], other < warps ? parts[other][i] : identity);
+      }
+      return values;
+    }
+    for (int i = 0; i < kCount; ++i) values[i] = lane < warps ? parts[lane][i] : identity;
+    return LaneGroup{kWarpSize}.reduce(values, operation);
   }
 
-  int lanes_;
+  static constexpr int kFewWarps = 8;  // up to here, reading every warp's result is quicker than shuffling
+
+  int lanes_, first_warp_;
   int turn_ = 0;
 };
 
@@ -82,8 +104,8 @@ struct Summaries {
 template <class Summary>
 class RowTeam : public ThreadGroup {
  public:
-  __device__ RowTeam(const RowPlan& plan, const Summaries<Summary>& summaries)
-      : ThreadGroup(plan.lanes), plan_(plan), summaries_(summaries) {
+  __device__ RowTeam(const RowPlan& plan, int row_in_block, const Summaries<Summary>& summaries)
+      : ThreadGroup(plan.lanes, row_in_block), plan_(plan), summaries_(summaries) {
     if (plan.strategy != RowStrategy::Cluster) return;
     if (threadIdx.x == 0) {
       inbox().mailboxes[0].open();
@@ -127,8 +149,8 @@ class RowTeam : public ThreadGroup {
     if (threadIdx.x < plan_.slices) mailbox.send(threadIdx.x, &slots[slice], of_slice);
     mailbox.receive(exchanges_++ / 2);
 
-    const int run = 1 << (32 - __clz(plan_.slices - 1)), peer = threadIdx.x & (run - 1);
-    ThreadGroup peers(min(run, kWarpSize));
+    const int peer = threadIdx.x % kMaxClusterSize;
+    ThreadGroup peers(kMaxClusterSize);
     return Summary::combine(peer < plan_.slices ? slots[peer] : Summary::empty(), peers);
   }
 

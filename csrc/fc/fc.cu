@@ -10,17 +10,16 @@ void forward(Context& context, const ForwardParams& params) {
 
   const Matrix sums{params.preactivation ? params.preactivation : params.output, problem.rows(), problem.columns(),
                     problem.columns()};
-  const bool relu = problem.activation == Activation::Relu;
   ForwardParams rest = params;
-  const auto fuse = [&] {
+  // Not relu too: some of cuBLASLt's kernels turn NaN into 0.
+  const auto fuse_bias = [&] {
     const Gemm gemm(context, problem.input, problem.weight, sums,
-                    {.dtype = problem.dtype, .allow_tf32 = problem.allow_tf32, .bias = params.bias, .relu = relu});
+                    {.dtype = problem.dtype, .allow_tf32 = problem.allow_tf32, .bias = params.bias});
     if (gemm.supported()) gemm.run();
     return gemm.supported();
   };
-  if (problem.depth() > 0 && fuse()) {
+  if (problem.depth() > 0 && fuse_bias()) {
     rest.bias = nullptr;
-    if (relu) rest.problem.activation = Activation::Identity;
   } else {
     multiply(context, problem.input, problem.weight, sums, {problem.dtype, problem.allow_tf32});
   }

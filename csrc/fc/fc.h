@@ -45,7 +45,8 @@ enum class Strategy {
   Gemm,          // cuBLAS
 };
 
-constexpr int kMaxFewRows = 8;
+// Beyond these, arithmetic and not the weight's bytes sets the time, and cuBLAS has tensor cores.
+constexpr int max_few_rows(int element_size) { return element_size == 2 ? 4 : 8; }
 constexpr int kDotThreads = 128;
 constexpr int kDotOutputs = 2;  // of a team, so that each load of the input serves several
 constexpr int kScaleThreads = 512;

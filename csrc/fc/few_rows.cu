@@ -1,4 +1,4 @@
-// fc for up to kMaxFewRows rows, where reading the weight once is the whole cost. A block owns a few output
+// fc for a few rows, where reading the weight once is the whole cost. A block owns a few output
 // columns for all of K, with several loads of the weight in flight in each thread; the input comes through
 // the cache. Shuffles and one barrier add the threads' sums in a fixed order, and the same kernel applies
 // the bias and the activation.
@@ -135,7 +135,7 @@ __global__ void __launch_bounds__(kScaleThreads) few_rows_scale(ForwardParams pa
 
 void run_few_rows(Context& context, const ForwardParams& params, const Plan& plan) {
   with_float_type(params.problem.dtype, [&]<class T>() {
-    with_constant<1, 2, 4, kMaxFewRows>(plan.rows, [&]<int kRows>() {
+    with_constant<1, 2, 4, max_few_rows(sizeof(T))>(plan.rows, [&]<int kRows>() {
       with_constant<1, kPackWidth<T>>(plan.width, [&]<int kWidth>() {
         if (plan.strategy == Strategy::FewRowsDot) {
           launch(context, "fc_few_rows_dot", few_rows_dot<T, kRows, kWidth>, plan.shape, params, plan.lanes);

@@ -13,8 +13,7 @@ bool moves_in_packs(const Matrix& matrix, int width) {
 }  // namespace
 
 Plan plan_forward(const Problem& problem, const DeviceLimits& device) {
-  // Beyond these, arithmetic and not the weight's bytes sets the time, and cuBLAS has tensor cores.
-  const int most_rows = knob("PO_FEW", size_of(problem.dtype) == 2 ? 4 : kMaxFewRows);
+  const int most_rows = knob("PO_FEW", max_few_rows(size_of(problem.dtype)));
   if (problem.rows() > most_rows) return {Strategy::Gemm};
 
   const bool dot = problem.weight.transposed;

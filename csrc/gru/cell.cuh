@@ -10,10 +10,15 @@ namespace paddle_ops::gru {
 
 enum Gate { kReset, kUpdate, kCandidate, kRecurrent };
 
-// Where a gate's H-wide block starts in a row of gates, a bias or the rows of a weight.
-__device__ inline int gate_offset(const Layer& layer, int gate) {
-  return (gate < kCandidate && layer.cell.update_first ? 1 - gate : gate) * layer.hidden;
-}
+// Where each gate's H-wide block starts in a row of gates, a bias or the rows of a weight.
+struct Gates {
+  int hidden;
+  bool update_first;
+
+  __device__ int offset(int gate) const { return (gate < kCandidate && update_first ? 1 - gate : gate) * hidden; }
+};
+
+__device__ inline Gates gates_of(const Layer& layer) { return {layer.hidden, layer.cell.update_first}; }
 
 // The rows of one sequence, in the order in which one direction takes them.
 struct Walk {
@@ -89,7 +94,7 @@ struct Biases {
 
   __device__ Biases(const Layer& layer, int direction, int unit) {
     const Parameters<const void*>& parameters = layer.parameters[direction];
-    const auto of = [&](const void* bias, int gate) { return load_or_zero<T, kWidth>(bias, gate_offset(layer, gate) + unit); };
+    const auto of = [&](const void* bias, int gate) { return load_or_zero<T, kWidth>(bias, gates_of(layer).offset(gate) + unit); };
     reset = of(parameters.bias_ih, kReset) + of(parameters.bias_hh, kReset);
     update = of(parameters.bias_ih, kUpdate) + of(parameters.bias_hh, kUpdate);
     candidate = of(parameters.bias_ih, kCandidate);
@@ -137,11 +142,20 @@ struct BlendGradients {
   }
 };
 
+// Runs `body(cell)`. Under one branch the usual activations are constants, and their own branches vanish.
+template <class Body>
+__device__ void with_usual_activations_known(Cell cell, Body body) {
+  if (__builtin_expect(cell.activation != Activation::Tanh || cell.gate_activation != Activation::Sigmoid, false)) {
+    return body(cell);
+  }
+  body(Cell{cell.reset_after, cell.update_first, cell.update_keeps_state, Activation::Tanh, Activation::Sigmoid});
+}
+
 // Stores one value for each Gate in a row of a [rows, D, kSavedGates, H] array.
 template <class T, class Units>
-__device__ void store_gates(const Layer& layer, T* row, const std::array<Units, kSavedGates>& gates) {
+__device__ void store_gates(const Gates& gates, T* row, const std::array<Units, kSavedGates>& values) {
 #pragma unroll
-  for (int gate = 0; gate < kSavedGates; ++gate) store_values(row + gate_offset(layer, gate), gates[gate]);
+  for (int gate = 0; gate < kSavedGates; ++gate) store_values(row + gates.offset(gate), values[gate]);
 }
 
 }  // namespace paddle_ops::gru

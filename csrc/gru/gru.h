@@ -11,7 +11,7 @@ namespace paddle_ops::gru {
 
 struct Cell {
   bool reset_after;         // r * (h W + b) as in torch, or (r * h) W + b as in Paddle
-  bool update_first;        // gates are stored update, reset, candidate instead of reset, update, candidate
+  bool update_first;        // stored update, reset, candidate; for reset-before cells only
   bool update_keeps_state;  // the update gate weighs the old state instead of the candidate
   Activation activation, gate_activation;
 };

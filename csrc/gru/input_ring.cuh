@@ -5,49 +5,44 @@
 
 #include "common/pack.cuh"
 #include "common/ptx.cuh"
+#include "gru/plan.h"
 
 namespace paddle_ops::gru {
 
-// A stage holds kValues packs and one flag.
-template <class T, int kWidth, int kValues, int kStages>
+// Each step reads the current stage, refills it for the step kStages later, and turns the ring.
+template <class T, int kWidth, RingShape kShape>
 class InputRing {
  public:
-  static constexpr int kAhead = kStages - 1;
+  static constexpr int kStages = kShape.stages;
 
-  __device__ InputRing(char* memory, int threads)
-      : slots_(memory + threadIdx.x * kSlotBytes),
-        flags_(reinterpret_cast<int32_t*>(memory + kStages * kValues * threads * kSlotBytes) + threadIdx.x),
-        threads_(threads) {}
+  __device__ explicit InputRing(char* memory) : own_(memory + threadIdx.x * kShape.thread_bytes()) {}
 
-  __device__ void fetch(unsigned turn, int value, const T* source) {
-    // A lone 16-bit element comes with its neighbour: the smallest copy is a word.
-    copy_async<kSlotBytes>(slot(turn, value), source - (kPaired ? threadIdx.x % 2 : 0));
+  __device__ void await() const { await_copies<kStages - 1>(); }
+
+  __device__ Values<T, kWidth> read(int value) const { return load_values<kWidth>(slot<T>(value) + half_of_word()); }
+  __device__ bool flag() const { return *slot<int32_t>(kShape.values); }
+
+  __device__ void fetch(int value, const T* source) { copy_async<kShape.slot_bytes>(slot<T>(value), source - half_of_word()); }
+  __device__ void fetch_flag(const int32_t* source) { copy_async<4>(slot<int32_t>(kShape.values), source); }
+
+  __device__ void turn() {
+    commit_copies();
+    stage_ = stage_ == (kStages - 1) * kStageBytes ? 0 : stage_ + kStageBytes;
   }
-
-  __device__ void fetch_flag(unsigned turn, const int32_t* source) { copy_async<4>(flag_slot(turn), source); }
-
-  // Once a turn, after fetching the one kAhead later, whether or not there was anything to fetch.
-  __device__ void commit() { commit_copies(); }
-  __device__ void await() { await_copies<kAhead>(); }
-
-  __device__ Values<T, kWidth> read(unsigned turn, int value) const {
-    return load_values<kWidth>(reinterpret_cast<const T*>(slot(turn, value)) + (kPaired ? threadIdx.x % 2 : 0));
-  }
-
-  __device__ bool flag(unsigned turn) const { return *flag_slot(turn); }
 
  private:
-  static constexpr bool kPaired = kWidth * sizeof(T) < 4;
-  static constexpr int kSlotBytes = kPaired ? 4 : kWidth * sizeof(T);
+  static constexpr int kStageBytes = (kShape.values + 1) * kShape.slot_bytes;
 
-  __device__ char* slot(unsigned turn, int value) const {
-    return slots_ + (turn % kStages * kValues + value) * threads_ * kSlotBytes;
+  // A lone 16-bit element comes with its neighbour, because the smallest copy is a word.
+  __device__ static int half_of_word() { return kWidth * sizeof(T) < 4 ? threadIdx.x % 2 : 0; }
+
+  template <class Element>
+  __device__ Element* slot(int value) const {
+    return own_.at<Element>(stage_ + value * kShape.slot_bytes);
   }
-  __device__ int32_t* flag_slot(unsigned turn) const { return flags_ + turn % kStages * threads_; }
 
-  char* slots_;
-  int32_t* flags_;
-  int threads_;
+  PinnedShared own_;
+  int stage_ = 0;
 };
 
 }  // namespace paddle_ops::gru

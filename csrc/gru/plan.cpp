@@ -10,10 +10,8 @@ namespace {
 
 constexpr int kStaticSharedBytes = 1 << 10;
 
-int ring_bytes(const Problem& problem, bool warp, int width, int cell_threads) {
-  const int slot = std::max(4, width * size_of(problem.dtype)), flag = 4;
-  return ring_stages(warp, width, problem.backward) * (ring_values(problem.backward) * slot + flag) * cell_threads;
-}
+// Paddings that keep the lanes of an MMA in different banks: in bytes, and in units.
+constexpr int kOperandPadding = 64, kPartialPadding = 4;
 
 class Planner {
  public:
@@ -21,7 +19,8 @@ class Planner {
 
   std::vector<Plan> rank() && {
     add({Strategy::Stepwise}, 1);
-    if (device_.capability >= kPersistentCapability && problem_.dtype != DType::Float64) {
+    const bool rows_fit_32_bits = problem_.rows * problem_.directions < 1 << 30;
+    if (device_.capability >= kPersistentCapability && problem_.dtype != DType::Float64 && rows_fit_32_bits) {
       if (problem_.hidden <= kWarpSize) add_warp();
       const bool is_float = problem_.dtype == DType::Float32;
       const bool tensor_cores = device_.capability >= kMmaCapability && (!is_float || problem_.allow_tf32);
@@ -42,6 +41,10 @@ class Planner {
     plans_.push_back(plan);
   }
 
+  int ring_bytes_per_thread(const Plan& plan) const {
+    return ring_shape(plan.strategy == Strategy::Warp, plan.width, size_of(problem_.dtype), problem_.backward).thread_bytes();
+  }
+
   void add_warp() {
     Plan plan{.strategy = Strategy::Warp, .width = 1, .units = int(next_power_of_two(problem_.hidden)), .blocks = 1};
     plan.columns = kWarpStrategyThreads / plan.units;
@@ -49,28 +52,27 @@ class Planner {
     plan.ring_at = 3 * kWarpStrategyThreads * sizeof(float);
     plan.shape = {.grid = plan.jobs,
                   .block = kWarpStrategyThreads,
-                  .shared_bytes = plan.ring_at + ring_bytes(problem_, true, 1, kWarpStrategyThreads)};
-    add(plan, device_.sm_count * (plan.units == kWarpSize ? 3 : 6));
+                  .shared_bytes = plan.ring_at + kWarpStrategyThreads * ring_bytes_per_thread(plan)};
+    add(plan, device_.sm_count * warp_blocks_per_sm(plan.units));
   }
 
   // Every way to cut the hidden units among blocks, for one kernel.
   void add_teams(Plan plan) {
-    // An MMA warp holds 16 units, and an FMA thread one; each holds `words` / 3 words a lane of each gate.
     const int operand_size = plan.tensor_cores ? size_of(problem_.dtype) : sizeof(float);
-    const int slice_bytes = plan.words / 3 * 4 * (plan.tensor_cores ? 2 : 1);
+    const int slice = slice_bytes(plan.tensor_cores, plan.words);
     const int unit_step = plan.tensor_cores ? 16 : 8, threads_per_unit = plan.tensor_cores ? 2 : 1;
-    plan.slices = ceil_div(int64_t(problem_.hidden) * operand_size, slice_bytes);
-    // Half a row of banks, so that the two sequences in one MMA operand load do not collide.
-    plan.operand_stride = plan.slices * slice_bytes + (plan.tensor_cores ? 64 : 0);
+    plan.slices = ceil_div(int64_t(problem_.hidden) * operand_size, slice);
+    plan.operand_stride = plan.slices * (problem_.backward ? 3 : 1) * slice + (plan.tensor_cores ? kOperandPadding : 0);
 
     for (plan.units = unit_step; plan.units < problem_.hidden + unit_step; plan.units += unit_step) {
       const int product_threads = plan.units * threads_per_unit * plan.slices;
-      if (product_threads > max_team_threads(plan.words)) break;
+      if (product_threads > kMaxTeamThreads) break;
       const int blocks = ceil_div(problem_.hidden, plan.units);
       if (std::exchange(plan.blocks, blocks) == blocks) continue;  // more units, but no fewer blocks
 
+      plan.partial_stride = (problem_.backward ? 1 : 3) * (plan.units + kPartialPadding) * sizeof(float);
       if (blocks > 1 && blocks <= device_.sm_count) add_team(plan, Strategy::Grid, product_threads, 1);
-      for (int per_sm = 1; per_sm <= 3 && blocks <= device_.max_cluster(); ++per_sm) {
+      for (int per_sm = 1; per_sm <= 4 && blocks <= device_.max_cluster(); per_sm *= 2) {
         add_team(plan, blocks == 1 ? Strategy::Block : Strategy::Cluster, product_threads, per_sm);
       }
     }
@@ -79,24 +81,26 @@ class Planner {
   // The narrowest tiles that take no more waves than the widest would.
   void add_team(Plan plan, Strategy strategy, int product_threads, int blocks_per_sm) {
     plan.strategy = strategy;
-    const int threads = max_team_threads(plan.words) / blocks_per_sm / kWarpSize * kWarpSize;
+    const int threads = kMaxTeamThreads / blocks_per_sm, threads_per_column = plan.units / plan.width;
+    const int copies = strategy == Strategy::Cluster ? 2 : 1, bias_slices = problem_.backward ? 0 : 1;
+    const int slices = round_up(plan.slices, slices_at_once(plan.width));
+    const int column_bytes = copies * plan.operand_stride + (bias_slices + slices) * plan.partial_stride +
+                             threads_per_column * ring_bytes_per_thread(plan);
     const int shared = device_.shared_per_block / blocks_per_sm - kStaticSharedBytes;
-    const int threads_per_column = plan.units / plan.width;
-    const int operand_bytes = (strategy == Strategy::Cluster ? 2 : 1) * (problem_.backward ? 3 : 1) * plan.operand_stride;
-    const int partial_bytes = (problem_.backward ? 1 : 3) * plan.slices * (plan.units + kPartialPadding) * sizeof(float);
-    const int column_bytes = operand_bytes + partial_bytes + ring_bytes(problem_, false, plan.width, threads_per_column);
     const int widest = std::min(threads / threads_per_column, shared / column_bytes);
     const int teams_at_one_per_sm =
         strategy == Strategy::Cluster ? device_.resident_clusters[plan.blocks] : device_.sm_count / plan.blocks;
     const int64_t resident = teams_at_one_per_sm * blocks_per_sm, directions = problem_.directions;
     if (product_threads > threads || widest == 0 || resident == 0) return;
-    if (problem_.batch * directions <= resident - teams_at_one_per_sm) return;  // fewer blocks an SM suffice
+    if (blocks_per_sm > 1 && problem_.batch * directions <= resident / 2) return;  // fewer blocks an SM suffice
 
     const int64_t waves = ceil_div(ceil_div(problem_.batch, widest) * directions, resident);
     plan.columns = ceil_div(problem_.batch, waves * resident / directions);
     plan.jobs = ceil_div(problem_.batch, plan.columns) * directions;
-    plan.partials_at = plan.columns * operand_bytes;
-    plan.ring_at = plan.partials_at + plan.columns * partial_bytes;
+    plan.operand_bytes = plan.columns * plan.operand_stride;
+    plan.partial_slice_stride = plan.columns * plan.partial_stride;
+    plan.partials_at = copies * plan.operand_bytes + bias_slices * plan.partial_slice_stride;
+    plan.ring_at = plan.partials_at + slices * plan.partial_slice_stride;
     plan.shape = {.grid = (strategy == Strategy::Grid ? std::min(plan.jobs, resident) : plan.jobs) * plan.blocks,
                   .block = round_up(std::max(product_threads, plan.columns * threads_per_column), kWarpSize),
                   .cluster = strategy == Strategy::Cluster ? plan.blocks : 1,

@@ -23,17 +23,31 @@ enum class Strategy {
 };
 
 constexpr int kWarpStrategyThreads = 128;
+constexpr int warp_blocks_per_sm(int units) { return units == kWarpSize ? 3 : units == kWarpSize / 2 ? 4 : 6; }
 
-// A thread of a team keeps 96 or 192 words of weights, and the register file then sets the block's size.
+// With this many threads, each has 255 registers, and keeps 96 or 192 words of weights in them.
+constexpr int kMaxTeamThreads = 256;
 constexpr int kLightWords = 96, kHeavyWords = 192;
-constexpr int max_team_threads(int words) { return words == kLightWords ? 384 : 256; }
 
-// Steps of input in shared memory or on their way: enough to cover a read from DRAM.
-constexpr int ring_stages(bool warp, int width, bool backward) { return warp ? 8 : width < 4 ? 4 : backward ? 2 : 3; }
-constexpr int ring_values(bool backward) { return backward ? kSavedGates + 2 : 3; }
+// The operand bytes that meet one gate's weights in one thread, or for an MMA in the four lanes of two units.
+constexpr int slice_bytes(bool tensor_cores, int words) { return words / 3 * 4 * (tensor_cores ? 2 : 1); }
 
-// Keeps the partial sums that a warp's MMA writes in different banks.
-constexpr int kPartialPadding = 4;
+// How many slices of partial sums an owner reads together. Their count is padded to a multiple of it.
+constexpr int slices_at_once(int width) { return width == 1 ? 8 : width == 2 ? 2 : 1; }
+
+// A thread's inputs in shared memory: a stage for each step ahead, of `values` slots and one for a flag.
+struct RingShape {
+  int stages, values, slot_bytes;
+
+  // An odd count of slots keeps neighbouring threads in different banks.
+  constexpr int thread_bytes() const { return (stages * (values + 1) | 1) * slot_bytes; }
+};
+
+// Enough steps to cover a read from DRAM.
+constexpr RingShape ring_shape(bool warp, int width, int element_size, bool backward) {
+  const int stages = warp ? 8 : width < 4 ? 4 : backward ? 2 : 3;
+  return {stages, backward ? kSavedGates + 2 : 3, std::max(4, width * element_size)};
+}
 
 struct Plan {
   Strategy strategy;
@@ -45,11 +59,12 @@ struct Plan {
   int columns;
   int64_t jobs;  // tiles times directions
 
-  // Shared memory: the operand vectors come first, then the partial sums, then the ring of inputs.
-  int operand_stride;  // bytes from one sequence's vector to the next
+  // Shared memory, in bytes: the operands, then the biases and partial sums, then the ring of inputs.
+  int operand_stride, operand_bytes;          // of one column, and of one copy of all
+  int partial_stride, partial_slice_stride;  // of one column, and of one slice of all
   int partials_at, ring_at;
 
-  LaunchShape shape;
+  LaunchShape shape;  // a cooperative grid with fewer teams than jobs is launched repeatedly
   float microseconds;  // estimated
 };
 
@@ -57,7 +72,7 @@ struct Problem {
   DType dtype;
   bool allow_tf32, reset_after, backward;
   int steps;
-  int64_t batch;
+  int64_t batch, rows;
   int hidden;  // a multiple of size_multiple(dtype)
   int directions;
 };

@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(kThreads) single_step(const __grid_constant__ 
   const int64_t sequence = first + threadIdx.x;  // with one step, also the row
   const bool owner = threadIdx.x < kRows && sequence < batch;
   const auto save = [&](int gate, Real value) {
-    const int64_t block = (sequence * layer.directions + direction) * kSavedGates + gate_offset(layer, gate) / layer.hidden;
+    const int64_t block = (sequence * layer.directions + direction) * kSavedGates + gates_of(layer).offset(gate) / layer.hidden;
     if (params.gates) static_cast<T*>(params.gates)[block * padded_hidden + unit] = narrow<T>(value);
   };
   await_previous_kernel();
@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kThreads) single_step(const __grid_constant__ 
   for (int64_t k = threadIdx.x % kWarpSize * kWidth; vectors && k < depth; k += kWarpSize * kWidth) {
     Values<T, kWidth> weights[3];
     for (int gate = 0; gate < 3; ++gate) {
-      weights[gate] = load_values<kWidth>(weight + (gate_offset(layer, gate) + unit) * depth + k);
+      weights[gate] = load_values<kWidth>(weight + (gates_of(layer).offset(gate) + unit) * depth + k);
     }
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {

@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(kThreads) forward_gates(const __grid_constant_
 
   const auto in_row = [&](int blocks) { return row_offset(layer, own.walk.row(step.index), step.direction, blocks, own.unit); };
   const T* projected = static_cast<const T*>(params.projected) + in_row(params.projected_gates);
-  const auto gate_of = [&](const T* row, int gate) { return load_values<kWidth>(row + gate_offset(layer, gate)); };
+  const auto gate_of = [&](const T* row, int gate) { return load_values<kWidth>(row + gates_of(layer).offset(gate)); };
   const Biases<T, kWidth> biases(layer, step.direction, own.unit);
   const auto state = load_values<kWidth>(own.state);
   auto reset = gate_of(projected, kReset) + biases.reset + gate_of(own.sums, kReset);
@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(kThreads) forward_gates(const __grid_constant_
   store_values(static_cast<T*>(params.output) + in_row(1), next);
   store_values(own.state, zero_if(own.walk.resets_before(layer, step.index + 1), next));
   if (params.gates) {
-    store_gates(layer, static_cast<T*>(params.gates) + in_row(kSavedGates), std::array{reset, update, candidate, recurrent});
+    store_gates(gates_of(layer), static_cast<T*>(params.gates) + in_row(kSavedGates), std::array{reset, update, candidate, recurrent});
   }
 }
 
@@ -91,7 +91,7 @@ __global__ void __launch_bounds__(kThreads) backward_gates(const __grid_constant
   const Owner<T> own(layer, step);
   if (own.sequence >= layer.sequences.batch) return;
   const int64_t in_states = state_offset(layer, step.direction, own.sequence, own.unit);
-  const auto pass_on = [&](int gate, const Units& grad) { store_values(own.sums + gate_offset(layer, gate), grad); };
+  const auto pass_on = [&](int gate, const Units& grad) { store_values(own.sums + gates_of(layer).offset(gate), grad); };
   if (step.phase == Phase::Start) {
     for (int gate = 0; gate < 3; ++gate) pass_on(gate, {});
     return store_values(own.state, load_or_zero<T, kWidth>(params.grad_final_state, in_states));
@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(kThreads) backward_gates(const __grid_constant
 
   const auto in_row = [&](int index, int blocks) { return row_offset(layer, own.walk.row(index), step.direction, blocks, own.unit); };
   const auto saved = [&](int gate) {
-    return load_or_zero<T, kWidth>(params.gates, in_row(step.index, kSavedGates) + gate_offset(layer, gate));
+    return load_or_zero<T, kWidth>(params.gates, in_row(step.index, kSavedGates) + gates_of(layer).offset(gate));
   };
   const bool was_reset = own.walk.resets_before(layer, step.index);
   const Units previous = zero_if(was_reset, step.index > 0 ? load_or_zero<T, kWidth>(params.output, in_row(step.index - 1, 1))
@@ -126,7 +126,7 @@ __global__ void __launch_bounds__(kThreads) backward_gates(const __grid_constant
   pass_on(kUpdate, zero_if(was_reset, blended.update));
   store_values(own.state, zero_if(was_reset, blended.state));
   store_values(static_cast<T*>(params.previous_states) + in_row(step.index, 1), previous);
-  store_gates(layer, static_cast<T*>(params.grad_gates) + in_row(step.index, kSavedGates),
+  store_gates(gates_of(layer), static_cast<T*>(params.grad_gates) + in_row(step.index, kSavedGates),
               std::array{grad_reset, blended.update, blended.candidate, fourth});
 }
 

@@ -3,7 +3,8 @@
 // Every thread has two roles. As an owner it computes the gates of kWidth units of one sequence, and sends
 // its values to each block of the team. As part of a Product it multiplies what the block received. A block
 // barrier separates the product from the owners' reading of its partial sums; the exchange is the other
-// synchronisation: a block barrier, the cluster's mailboxes, or a counter in L2.
+// synchronisation: a block barrier, the cluster's mailboxes, or a counter in L2. Another block can be one
+// exchange ahead and no more, so whatever it writes to has two copies.
 #pragma once
 
 #include "gru/products.cuh"
@@ -11,121 +12,161 @@
 namespace paddle_ops::gru {
 
 // A cooperative team's part of the scratch memory, zeroed before the launch: a counter on a line of its own,
-// then two copies of the operand vectors.
+// then the two copies of the operands.
 constexpr int kCounterBytes = 128;
-constexpr int64_t exchange_bytes(const Plan& plan) { return kCounterBytes + 2 * round_up(plan.partials_at, kCounterBytes); }
+constexpr int64_t exchange_bytes(const Plan& plan) { return kCounterBytes + round_up(2 * plan.operand_bytes, kCounterBytes); }
 
-template <class T, class Product, int kWords, int kUnitsPerThread, bool kBackward>
+template <class T, class Product, int kUnitsPerThread, bool kBackward>
 class TeamMatrix {
  public:
-  static constexpr int kWidth = kUnitsPerThread, kMaxThreads = max_team_threads(kWords);
-  static constexpr int kStages = ring_stages(false, kWidth, kBackward);
+  static constexpr int kWidth = kUnitsPerThread, kThreads = kMaxTeamThreads, kBlocksPerSm = 1;
+  static constexpr RingShape kRing = ring_shape(false, kWidth, sizeof(T), kBackward);
   using Units = std::array<float, kWidth>;
+  using Sums = std::array<Units, kBackward ? 1 : 3>;
 
   __device__ TeamMatrix(const Plan& plan, int hidden, char* exchange)
-      : plan_(plan), product_(plan), hidden_(hidden), exchange_(exchange + blockIdx.x / plan.blocks * exchange_bytes(plan)) {
-    column_ = threadIdx.x / (plan.units / kWidth);
-    unit_in_block_ = threadIdx.x % (plan.units / kWidth) * kWidth;
-    unit_ = blockIdx.x % plan.blocks * plan.units + unit_in_block_;
-
-    // Nobody sends the padding past H, which meets zero weights and must be finite.
-    for (int at = threadIdx.x * kPackBytes; at < plan.partials_at; at += blockDim.x * kPackBytes) {
+      : plan_(plan),
+        product_(plan),
+        column_(threadIdx.x / (plan.units / kWidth)),
+        first_unit_(blockIdx.x % plan.blocks * plan.units),
+        unit_(first_unit_ + threadIdx.x % (plan.units / kWidth) * kWidth),
+        is_owner_(column_ < plan.columns && unit_ < hidden),
+        is_signaller_(threadIdx.x == blockDim.x - 1),
+        vector_bytes_(plan.columns * hidden * sizeof(typename Product::Operand)),
+        operand_offset_(pin(operand_offset())),
+        operands_(dynamic_shared()),
+        partials_(dynamic_shared() + plan.partials_at + column_ * plan.partial_stride + (unit_ - first_unit_) * kSums * sizeof(float)),
+        mailboxes_(mailboxes()),
+        exchange_(exchange + blockIdx.x / plan.blocks * exchange_bytes(plan)) {
+    // Nobody writes the padding of the operands and of the slices, which must add nothing.
+    for (int at = threadIdx.x * kPackBytes; at < plan.ring_at; at += blockDim.x * kPackBytes) {
       *reinterpret_cast<uint4*>(dynamic_shared() + at) = {};
     }
     if (plan.strategy != Strategy::Cluster) {
       __syncthreads();
       return;
     }
-    if (threadIdx.x < 2) mailbox(threadIdx.x).open();
+    if (threadIdx.x < 2) mailboxes()[threadIdx.x].open();
     cluster_sync();
   }
 
   __device__ int column() const { return column_; }
   __device__ int unit() const { return unit_; }
 
-  __device__ void load(const Layer& layer, const T* weight) { product_.load(layer, weight, unit_ - unit_in_block_); }
+  __device__ void load(const Gates& gates, const T* weight) { product_.load(gates, weight, first_unit_); }
 
-  // Work between `send` and `receive` hides behind the exchange.
+  // They wait in shared memory, as the slice before the first.
+  __device__ void set_biases(const Sums& biases) {
+    float* slice = partials_.at<float>(-plan_.partial_slice_stride);
+    for (int sum = 0; sum < kSums; ++sum) {
+      for (int e = 0; e < kWidth; ++e) slice[position(sum, e)] = biases[sum][e];
+    }
+  }
+
+  // Work between `send` and `multiply` hides behind the exchange.
   template <size_t kVectors>
   __device__ void send(const std::array<Units, kVectors>& vectors) {
-    using Operand = decltype(Product::to_operand(vectors[0]));
-    constexpr int kElementBytes = sizeof(Operand) / kWidth;
-    const int vector_bytes = plan_.columns * plan_.operand_stride, at = column_ * plan_.operand_stride + unit_ * kElementBytes;
+    using Operand = Pack<typename Product::Operand, kWidth>;
+    Operand operands[kVectors];
+    for (int v = 0; v < kVectors; ++v) operands[v] = Product::to_operand(vectors[v]);
     const auto store_to = [&](char* buffer) {
-      if (!is_owner()) return;
       for (int v = 0; v < kVectors; ++v) {
-        *reinterpret_cast<Operand*>(buffer + at + v * vector_bytes) = Product::to_operand(vectors[v]);
+        if (is_owner_) *reinterpret_cast<Operand*>(buffer + operand_offset_ + v * Product::kSliceBytes) = operands[v];
       }
     };
 
     if (plan_.strategy == Strategy::Cluster) {
-      Mailbox& box = mailbox(exchanges_ % 2);
-      if (is_owner()) {
-        Operand operands[kVectors];
-        for (int v = 0; v < kVectors; ++v) operands[v] = Product::to_operand(vectors[v]);
-#pragma unroll 4
-        for (int rank = 0; rank < plan_.blocks; ++rank) {
-          for (int v = 0; v < kVectors; ++v) box.send(rank, received() + at + v * vector_bytes, operands[v]);
+      char* slot = operands_.at<char>(copy() + operand_offset_);
+#pragma unroll 1
+      for (int first = 0; is_owner_ && first < plan_.blocks; first += 4) {
+#pragma unroll
+        for (int i = 0; i < 4 * kVectors; ++i) {
+          const int rank = first + i / kVectors, v = i % kVectors;
+          if (rank < plan_.blocks) mailbox().send(rank, slot + v * Product::kSliceBytes, operands[v]);
         }
       }
-      if (threadIdx.x == blockDim.x - 1) box.expect(kVectors * plan_.columns * hidden_ * kElementBytes);
+      if (is_signaller_) mailbox().expect(kVectors * vector_bytes_);
     } else if (plan_.strategy == Strategy::Block) {
-      store_to(dynamic_shared());
+      store_to(operands_.at<char>());
     } else {
-      store_to(in_l2());
+      store_to(exchange_ + kCounterBytes + copy());
       __syncthreads();
-      if (threadIdx.x == blockDim.x - 1) count_arrival(counter());
+      if (is_signaller_) count_arrival(counter());
     }
   }
 
-  // The products of the gates from kFirst with what was last sent. Meaningful in owners only.
+  // Multiplies what was last sent by the weights of kCount gates from kFirst.
   template <int kFirst, int kCount>
-  __device__ std::array<Units, kBackward ? 1 : kCount> receive() {
-    constexpr int kSums = kBackward ? 1 : kCount;
+  __device__ void multiply() {
+    int buffer = 0;
     if (plan_.strategy == Strategy::Cluster) {
-      mailbox(exchanges_ % 2).receive(exchanges_ / 2);
+      buffer = copy();
+      mailbox().receive(exchanges_ / 2);
     } else {
-      if (plan_.strategy == Strategy::Grid) fetch_from_l2(kBackward ? kCount : 1);
+      if (plan_.strategy == Strategy::Grid) fetch_from_l2();
       __syncthreads();
     }
-    product_.template multiply<kFirst, kCount, kBackward>(plan_, received());
+    product_.template multiply<kFirst, kCount>(plan_, buffer);
     ++exchanges_;
     __syncthreads();
+  }
 
-    std::array<Units, kSums> sums{};
-    if (!is_owner()) return sums;
-#pragma unroll(kWidth == 1 ? 8 : 2)
-    for (int slice = 0; slice < plan_.slices; ++slice) {
-      for (int g = 0; g < kSums; ++g) {
-        sums[g] = sums[g] + load_values<kWidth>(partial_sums(plan_, kSums, slice, g, column_, unit_in_block_));
+  // For an owner, the results of the last `multiply`, by gate.
+  __device__ Sums sums() const {
+    constexpr int kAtOnce = slices_at_once(kWidth);
+    std::array<float, kSums * kWidth> totals{};
+    const auto slice_at = [&](int slice) {
+      decltype(totals) parts;
+      for (int i = 0; i < kSums * kWidth; i += kWidth) {
+        const Units values = load_values<kWidth>(partials_.at<float>(slice * plan_.partial_slice_stride) + i);
+        for (int e = 0; e < kWidth; ++e) parts[i + e] = values[e];
       }
+      return parts;
+    };
+    if constexpr (!kBackward) totals = slice_at(-1);
+    int first = 0;
+#pragma unroll 1
+    do {
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) totals = totals + slice_at(first + i);
+    } while ((first += kAtOnce) < plan_.slices);
+
+    Sums sums;
+    for (int sum = 0; sum < kSums; ++sum) {
+      for (int e = 0; e < kWidth; ++e) sums[sum][e] = totals[position(sum, e)];
     }
     return sums;
   }
 
  private:
-  __device__ static Mailbox& mailbox(int which) {
-    __shared__ Mailbox mailboxes[2];
-    return mailboxes[which];
+  static constexpr int kSums = kBackward ? 1 : 3;
+
+  // Of one unit's sum among an owner's partial sums.
+  __device__ static int position(int sum, int e) {
+    return (e / Product::kGroup * kSums + sum) * Product::kGroup + e % Product::kGroup;
   }
 
-  __device__ bool is_owner() const { return column_ < plan_.columns && unit_ < hidden_; }
+  __device__ int operand_offset() const {
+    const int byte = unit_ * sizeof(typename Product::Operand), slice = byte / Product::kSliceBytes;
+    return column_ * plan_.operand_stride + byte + slice * (kBackward ? 2 : 0) * Product::kSliceBytes;
+  }
 
-  // Another block can be one exchange ahead and no more, so whatever it writes to has two copies.
-  __device__ char* received() const {
-    return dynamic_shared() + (plan_.strategy == Strategy::Cluster ? exchanges_ % 2 * (plan_.partials_at / 2) : 0);
+  __device__ static Mailbox* mailboxes() {
+    __shared__ Mailbox both[2];
+    return both;
   }
-  __device__ char* in_l2() const {
-    return exchange_ + kCounterBytes + exchanges_ % 2 * round_up(plan_.partials_at, kCounterBytes);
-  }
+
+  __device__ int copy() const { return exchanges_ % 2 * plan_.operand_bytes; }
+  __device__ Mailbox& mailbox() const { return mailboxes_.at<Mailbox>()[exchanges_ % 2]; }
   __device__ unsigned* counter() const { return reinterpret_cast<unsigned*>(exchange_); }
 
-  __device__ void fetch_from_l2(int vectors) {
-    if (threadIdx.x == blockDim.x - 1) await_count(counter(), (exchanges_ + 1) * plan_.blocks);
+  __device__ void fetch_from_l2() {
+    if (is_signaller_) await_count(counter(), (exchanges_ + 1) * plan_.blocks);
     __syncthreads();
-    const int bytes = vectors * plan_.columns * plan_.operand_stride;
-    for (int at = threadIdx.x * kPackBytes; at < bytes; at += blockDim.x * kPackBytes) {
-      copy_async<kPackBytes>(dynamic_shared() + at, in_l2() + at);
+    const char* source = exchange_ + kCounterBytes + copy();
+#pragma unroll 1
+    for (int at = threadIdx.x * kPackBytes; at < plan_.operand_bytes; at += blockDim.x * kPackBytes) {
+      copy_async<kPackBytes>(operands_.at<char>(at), source + at);
     }
     commit_copies();
     await_copies<0>();
@@ -133,9 +174,12 @@ class TeamMatrix {
 
   const Plan& plan_;
   Product product_;
-  int hidden_;
+  int column_, first_unit_, unit_;
+  bool is_owner_, is_signaller_;
+  int vector_bytes_;  // that a block receives
+  int operand_offset_;
+  PinnedShared operands_, partials_, mailboxes_;
   char* exchange_;
-  int column_, unit_in_block_, unit_;
   unsigned exchanges_ = 0;
 };
 

@@ -11,57 +11,63 @@ namespace paddle_ops::gru {
 template <class T, int kUnits, bool kBackward>
 class WarpMatrix {
  public:
-  static constexpr int kWidth = 1, kMaxThreads = kWarpStrategyThreads, kStages = ring_stages(true, 1, kBackward);
+  static constexpr int kWidth = 1, kThreads = kWarpStrategyThreads, kBlocksPerSm = warp_blocks_per_sm(kUnits);
+  static constexpr RingShape kRing = ring_shape(true, 1, sizeof(T), kBackward);
   using Units = std::array<float, 1>;
+  using Sums = std::array<Units, kBackward ? 1 : 3>;
 
-  __device__ WarpMatrix(const Plan&, int, char*) {}
+  __device__ WarpMatrix(const Plan&, int hidden, char*)
+      : own_(dynamic_shared() + threadIdx.x * sizeof(float)),
+        vector_(dynamic_shared() + column() * kUnits * sizeof(float)),
+        is_owner_(unit() < hidden) {}
 
   __device__ int column() const { return threadIdx.x / kUnits; }
   __device__ int unit() const { return threadIdx.x % kUnits; }
 
-  __device__ void load(const Layer& layer, const T* weight) {
-    owner_ = unit() < layer.hidden;
+  __device__ void load(const Gates& gates, const T* weight) {
 #pragma unroll
     for (int gate = 0; gate < 3; ++gate) {
-      const T* row = weight + (gate_offset(layer, gate) + unit()) * layer.hidden;
+      const T* row = weight + (gates.offset(gate) + unit()) * gates.hidden;
 #pragma unroll
       for (int k = 0; k < kUnits; k += 4) {
-        weights_[gate][k / 4] = owner_ && k < layer.hidden ? load_values<4>(row + k) : Values<T, 4>{};
+        Pack<T, 4> pack{};
+        if (is_owner_ && k < gates.hidden) pack = load_pack<4>(row + k);
+        weights_[gate][k / 4] = widen(pack);
       }
     }
   }
+
+  __device__ void set_biases(const Sums& biases) { biases_ = biases; }
 
   template <size_t kVectors>
   __device__ void send(const std::array<Units, kVectors>& vectors) {
     __syncwarp();
-    for (int v = 0; v < kVectors; ++v) operands(v)[threadIdx.x] = owner_ ? vectors[v][0] : 0;
+    for (int v = 0; v < kVectors; ++v) own_.at<float>()[v * kThreads] = is_owner_ ? vectors[v][0] : 0;
   }
 
   template <int kFirst, int kCount>
-  __device__ std::array<Units, kBackward ? 1 : kCount> receive() {
+  __device__ void multiply() {
     __syncwarp();
-    float sums[kCount][2] = {};  // two chains a gate halve the latency
+    float chains[kCount][2] = {};  // two a gate halve the latency
 #pragma unroll
     for (int k = 0; k < kUnits; k += 4) {
 #pragma unroll
       for (int g = 0; g < kCount; ++g) {
-        const auto operand = load_values<4>(operands(kBackward ? g : 0) + column() * kUnits + k);
-        for (int e = 0; e < 4; ++e) sums[g][e % 2] += weights_[kFirst + g][k / 4][e] * operand[e];
+        const auto operand = load_values<4>(vector_.at<float>() + (kBackward ? g : 0) * kThreads + k);
+        for (int e = 0; e < 4; ++e) chains[g][e % 2] += weights_[kFirst + g][k / 4][e] * operand[e];
       }
     }
-    std::array<Units, kBackward ? 1 : kCount> results;
-    for (int g = 0; g < kCount; ++g) {
-      const float sum = sums[g][0] + sums[g][1];
-      results[kBackward ? 0 : g][0] = kBackward && g > 0 ? results[0][0] + sum : sum;
-    }
-    return results;
+    sums_ = biases_;
+    for (int g = 0; g < kCount; ++g) sums_[kBackward ? 0 : kFirst + g][0] += chains[g][0] + chains[g][1];
   }
 
- private:
-  __device__ static float* operands(int vector) { return reinterpret_cast<float*>(dynamic_shared()) + vector * kMaxThreads; }
+  __device__ Sums sums() const { return sums_; }
 
+ private:
   Values<T, 4> weights_[3][kUnits / 4];
-  bool owner_;
+  Sums biases_{}, sums_;
+  PinnedShared own_, vector_;
+  bool is_owner_;
 };
 
 }  // namespace paddle_ops::gru

@@ -25,61 +25,67 @@ struct GradientSums {
   }
 };
 
+constexpr int kPacks = kPersistentPacks;
+
 struct KernelParams : BackwardParams {
+  int64_t row_step;  // the rows that the grid holds at once
   void* partials;  // [teams, 2, columns], or null if neither parameter's gradient is wanted
 };
 
 // Adds one gradient over the block's rows, through shared memory, and writes it to `partial_row`.
-template <class Real, int kWidth, int kPacks>
-__device__ void write_partial_row(const RowSlice<kWidth>& slice, const RowPlan& plan,
+template <class Real, int kWidth, bool kRagged>
+__device__ void write_partial_row(const RowSlice<kWidth, kRagged>& slice, const RowPlan& plan,
                                   const std::array<Real, size_t(kWidth)> (&sums)[kPacks], Real* partial_row) {
   Real* staged = reinterpret_cast<Real*>(dynamic_shared());
   const int span = plan.lanes * kPacks * kWidth;
   __syncthreads();
 #pragma unroll
-  for (int i = 0; i < kPacks; ++i) store_values(staged + threadIdx.x / plan.lanes * span + slice.place(i), sums[i]);
+  for (int i = 0; i < kPacks; ++i) store_values(staged + slice.row_in_block * span + slice.place(i), sums[i]);
   __syncthreads();
 
-  // Places are those of the block's first row. The others start elsewhere in their first pack.
-  const int64_t first_row = int64_t(blockIdx.x / plan.slices) * plan.rows_per_block;
-  const auto start_of = [&](int row) { return int(uint64_t((first_row + row) * plan.matrix.columns) % kWidth); };
-  const int64_t first_column = int64_t(slice.index) * plan.slice_packs * kWidth - start_of(0);
-  for (int place = threadIdx.x; place < plan.slice_packs * kWidth; place += blockDim.x) {
-    const int64_t column = first_column + place;
-    if (column < 0 || column >= plan.matrix.columns) continue;
-    Real total = 0;
-    for (int row = 0; row < plan.rows_per_block; ++row) total += staged[row * span + place - start_of(0) + start_of(row)];
-    partial_row[column] = total;
+  // Places are those of the block's first row. Ragged rows after it start elsewhere in their first pack.
+  const int64_t first_row = slice.row - slice.row_in_block;
+  const int start = slice.start_in_pack(plan, first_row);
+  const int64_t first_column = int64_t(slice.index) * plan.slice_packs * kWidth - start;
+  const int end = min(int64_t(plan.slice_packs * kWidth), plan.matrix.columns - first_column);
+#pragma unroll 4
+  for (int place = (slice.index == 0 ? start : 0) + threadIdx.x; place < end; place += blockDim.x) {
+    Real total = staged[place];
+#pragma unroll 4
+    for (int row = 1; row < plan.rows_per_block; ++row) {
+      total += staged[row * span + place - start + slice.start_in_pack(plan, first_row + row)];
+    }
+    partial_row[first_column + place] = total;
   }
 }
 
-template <class In, class Parameter, class Out, int kPacks, int kWidth = kPackWidth<In, Out>,
+template <class In, class Parameter, class Out, bool kRagged, int kWidth = kPackWidth<In, Out>,
           class Real = Accumulator<In>>
 __global__ void __launch_bounds__(kMaxPersistentRowThreads, 1)
     backward_persistent(KernelParams params, RowPlan plan, Summaries<GradientSums<Real>> summaries) {
-  RowSlice<kWidth> slice(plan);
-  RowTeam team(plan, summaries);
-  const int64_t row_step = plan.rows_in_flight();
+  RowSlice<kWidth, kRagged> slice(plan), ahead(plan);
+  RowTeam team(plan, slice.row_in_block, summaries);
+  const int64_t row_step = params.row_step;
+  const PinnedShared slots(dynamic_shared() + threadIdx.x * kPackBytes);
   await_previous_kernel();
 
   const auto slot = [&](int stage, int tensor, int pack) {
-    return dynamic_shared() + (((stage * 2 + tensor) * kPacks + pack) * blockDim.x + threadIdx.x) * kPackBytes;
+    return slots.at<char>(((stage * 2 + tensor) * kPacks + pack) * blockDim.x * kPackBytes);
   };
-  const auto prefetch = [&](int stage, int64_t row) {
-    RowSlice<kWidth> ahead = slice;
-    ahead.move_to(row);
+  const auto prefetch = [&](int stage) {
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
       ahead.stage(static_cast<const In*>(params.input), i, slot(stage, 0, i));
       ahead.stage(static_cast<const Out*>(params.grad_output), i, slot(stage, 1, i));
     }
     commit_copies();
+    ahead.skip(row_step);
   };
   const auto statistic = [&](const void* of_rows, int64_t row) {
     return row < plan.matrix.rows ? static_cast<const Real*>(of_rows)[row] : Real(1);
   };
 
-  for (int stage = 0; stage < kRowStages - 1; ++stage) prefetch(stage, slice.row + stage * row_step);
+  for (int stage = 0; stage < kRowStages - 1; ++stage) prefetch(stage);
   Real next_mean = statistic(params.mean, slice.row), next_variance = statistic(params.variance, slice.row);
   Pack<Parameter, kWidth> weights[kPacks];
 #pragma unroll
@@ -87,9 +93,8 @@ __global__ void __launch_bounds__(kMaxPersistentRowThreads, 1)
 
   Values<In, kWidth> grad_weight[kPacks] = {}, grad_bias[kPacks] = {};
   const Real inverse_columns = 1 / Real(plan.matrix.columns);
-  const int row_in_block = threadIdx.x / plan.lanes;
-  for (int stage = 0; slice.row - row_in_block < plan.matrix.rows; slice.move_to(slice.row + row_step)) {
-    prefetch(stage == 0 ? kRowStages - 1 : stage - 1, slice.row + (kRowStages - 1) * row_step);
+  for (int stage = 0; slice.row - slice.row_in_block < plan.matrix.rows; slice.skip(row_step)) {
+    prefetch(stage == 0 ? kRowStages - 1 : stage - 1);
     const Real mean = next_mean, inverse_deviation = rsqrt(next_variance + Real(params.problem.eps));
     next_mean = statistic(params.mean, slice.row + row_step);
     next_variance = statistic(params.variance, slice.row + row_step);
@@ -107,9 +112,9 @@ __global__ void __launch_bounds__(kMaxPersistentRowThreads, 1)
       if (slice.is_empty(i)) continue;
       Values<In, kWidth> normalized, dy, weight = widen(weights[i]);
       read(i, normalized, dy);
-      if (!slice.is_whole(i)) {
+      if (slice.is_cut(i)) {
         for (int e = 0; e < kWidth; ++e) {
-          if (!slice.holds(slice.place(i) + e)) normalized[e] = dy[e] = weight[e] = 0;
+          if (!slice.holds(i, e)) normalized[e] = dy[e] = weight[e] = 0;
         }
       }
       for (int e = 0; e < kWidth; ++e) {
@@ -140,8 +145,9 @@ __global__ void __launch_bounds__(kMaxPersistentRowThreads, 1)
 
   if (!params.partials || team.only_measures()) return;
   Real* partial_rows = static_cast<Real*>(params.partials) + int64_t(blockIdx.x / plan.slices) * 2 * plan.matrix.columns;
-  write_partial_row(slice, plan, grad_weight, partial_rows);
-  write_partial_row(slice, plan, grad_bias, partial_rows + plan.matrix.columns);
+  const RowSlice<kWidth, kRagged> first(plan);
+  write_partial_row(first, plan, grad_weight, partial_rows);
+  write_partial_row(first, plan, grad_bias, partial_rows + plan.matrix.columns);
 }
 
 }  // namespace
@@ -155,9 +161,9 @@ void backward(Context& context, const BackwardParams& params) {
   void* partials = parameters ? context.scratch(teams * 2 * columns * size_of(real)) : nullptr;
 
   with_types(problem, [&]<class In, class Parameter, class Out>() {
-    with_constant<2, 4>(plan.packs, [&]<int kPacks>() {
-      launch_rows(context, PADDLE_OPS_ROW_NAMES("layer_norm_grad"), backward_persistent<In, Parameter, Out, kPacks>,
-                  plan, KernelParams{params, partials});
+    with_constant<false, true>(plan.matrix.is_ragged(), [&]<bool kRagged>() {
+      launch_rows(context, PADDLE_OPS_ROW_NAMES("layer_norm_grad"), backward_persistent<In, Parameter, Out, kRagged>,
+                  plan, KernelParams{params, teams * plan.rows_per_block, partials});
     });
   });
   if (!parameters) return;

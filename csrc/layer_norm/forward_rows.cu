@@ -7,6 +7,10 @@
 namespace paddle_ops::layer_norm {
 namespace {
 
+// Within two units, which is enough for a mean that is corrected afterwards, and for its correction.
+__device__ inline float roughly_divide(float sum, float count) { return __fdividef(sum, fmaxf(count, 1)); }
+__device__ inline double roughly_divide(double sum, double count) { return sum / fmax(count, 1.0); }
+
 // Of some elements: their count, their mean, and the sum of their squared distances from it.
 template <class Real>
 struct Moments {
@@ -17,29 +21,29 @@ struct Moments {
   // From sums of the distances to a rough mean. The first sum is that mean's rounding error, and taking it
   // out keeps a row far from zero as exact as one near it.
   __device__ static Moments around(Real rough_mean, Real count, const std::array<Real, 2>& sums) {
-    const Real error = sums[0] / fmax(count, Real(1)), squares = sums[1] - error * sums[0];
+    const Real error = roughly_divide(sums[0], count), squares = sums[1] - error * sums[0];
     return {count, rough_mean + error, squares < 0 ? 0 : squares};
   }
 
   template <class Group>
   __device__ static Moments combine(const Moments& part, Group& group) {
     const auto [count, sum] = group.sum(part.count, part.count * part.mean);
-    const Real rough_mean = sum / fmax(count, Real(1)), distance = part.mean - rough_mean;
+    const Real rough_mean = roughly_divide(sum, count), distance = part.mean - rough_mean;
     const Real weighted = part.count * distance;
     return around(rough_mean, count, group.sum(weighted, part.squares + weighted * distance));
   }
 };
 
-template <class In, class Parameter, class Out, int kPacks, int kWidth = kPackWidth<In, Out>,
+template <class In, class Parameter, class Out, int kPacks, bool kRagged, int kWidth = kPackWidth<In, Out>,
           class Real = Accumulator<In>>
-__global__ void PADDLE_OPS_ROW_BOUNDS(kPacks* kWidth)
+__global__ void __launch_bounds__(kMaxRowThreads)
     forward_rows(ForwardParams params, RowPlan plan, Summaries<Moments<Real>> summaries) {
-  const RowSlice<kWidth> slice(plan);
-  RowTeam team(plan, summaries);
+  const RowSlice<kWidth, kRagged> slice(plan);
+  RowTeam team(plan, slice.row_in_block, summaries);
   await_previous_kernel();
 
   Pack<In, kWidth> packs[kPacks];
-  slice.fetch(static_cast<const In*>(params.input), packs, 0);
+  slice.load(static_cast<const In*>(params.input), packs, 0);
 
   // With registers to spare, the parameters travel beside the row instead of after its reductions.
   constexpr bool kEarlyParameters = kPacks * kWidth * sizeof(Parameter) <= 2 * kPackBytes;
@@ -56,20 +60,16 @@ __global__ void PADDLE_OPS_ROW_BOUNDS(kPacks* kWidth)
 
   Real sum = 0;
 #pragma unroll
-  for (int i = 0; i < kPacks; ++i) {
-    Real pack_sum = 0;
-    for (Real value : widen(packs[i])) pack_sum += value;
-    sum += pack_sum;
-  }
-  const Real count = slice.size(), rough_mean = team.sum(sum) / fmax(count, Real(1));
+  for (int i = 0; i < kPacks; ++i) sum += sum_of(widen(packs[i]));
+  const Real count = slice.size(), rough_mean = roughly_divide(team.sum(sum), count);
 
   Real distances = 0, squares = 0;
 #pragma unroll
   for (int i = 0; i < kPacks; ++i) {
     if (slice.is_empty(i)) continue;
     auto x = widen(packs[i]);
-    if (!slice.is_whole(i)) {
-      for (int e = 0; e < kWidth; ++e) x[e] = slice.holds(slice.place(i) + e) ? x[e] : rough_mean;
+    if (slice.is_cut(i)) {
+      for (int e = 0; e < kWidth; ++e) x[e] = slice.holds(i, e) ? x[e] : rough_mean;
     }
     for (Real value : x) {
       distances += value - rough_mean;
@@ -101,8 +101,8 @@ __global__ void PADDLE_OPS_ROW_BOUNDS(kPacks* kWidth)
 void forward(Context& context, const ForwardParams& params) {
   const RowPlan plan = plan_forward(params.problem, context.device);
   with_types(params.problem, [&]<class In, class Parameter, class Out>() {
-    with_constant<2, 4, 8>(plan.packs, [&]<int kPacks>() {
-      launch_rows(context, PADDLE_OPS_ROW_NAMES("layer_norm"), forward_rows<In, Parameter, Out, kPacks>, plan,
+    with_row_constants<kPackWidth<In, Out>>(plan, [&]<int kPacks, bool kRagged>() {
+      launch_rows(context, PADDLE_OPS_ROW_NAMES("layer_norm"), forward_rows<In, Parameter, Out, kPacks, kRagged>, plan,
                   params);
     });
   });

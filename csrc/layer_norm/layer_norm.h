@@ -34,7 +34,7 @@ struct BackwardParams {
 };
 
 inline RowPlan plan_forward(const Problem& problem, const DeviceLimits& device) {
-  return plan_rows(problem.matrix(), 1, device);
+  return plan_rows(problem.matrix(), problem.matrix().width, device);
 }
 
 inline RowPlan plan_backward(const Problem& problem, const DeviceLimits& device) {

@@ -5,7 +5,7 @@ namespace paddle_ops::softmax {
 
 RowPlan plan_rows(const Problem& problem, bool backward, const DeviceLimits& device) {
   const RowShape matrix{problem.outer, problem.length, pack_width(problem.input_type, problem.output_type)};
-  return paddle_ops::plan_rows(matrix, backward ? 2 : 1, device);
+  return paddle_ops::plan_rows(matrix, backward ? kBackwardValuesPerPack : matrix.width, device);
 }
 
 static int knob(const char* name, int otherwise) { const char* v = getenv(name); return v ? atoi(v) : otherwise; }

@@ -1,6 +1,7 @@
 // Softmax over the last axis. A team of threads reads a row once and holds it in registers; RowPlan says
 // which threads, and RowTeam how they reduce. Each block exponentiates against its own maximum, so blocks
 // that share a row exchange only once. Any length: past a cluster's registers the kernel runs twice.
+#include "common/activation.cuh"
 #include "common/row_slice.cuh"
 #include "common/row_team.cuh"
 #include "softmax/math.cuh"
@@ -9,15 +10,16 @@
 namespace paddle_ops::softmax {
 namespace {
 
-template <class In, class Out, int kPacks, int kWidth = kPackWidth<In, Out>, class Real = Accumulator<In>>
-__global__ void PADDLE_OPS_ROW_BOUNDS(kPacks* kWidth)
+template <class In, class Out, int kPacks, bool kRagged, int kWidth = kPackWidth<In, Out>, class Real = Accumulator<In>>
+__global__ void __launch_bounds__(kMaxRowThreads)
     forward_rows(ForwardParams params, RowPlan plan, Summaries<Normalizer<Real>> summaries) {
-  const RowSlice<kWidth> slice(plan);
-  RowTeam team(plan, summaries);
+  const RowSlice<kWidth, kRagged> slice(plan);
+  RowTeam team(plan, slice.row_in_block, summaries);
   await_previous_kernel();
 
   Pack<In, kWidth> packs[kPacks];
   slice.load(static_cast<const In*>(params.input), packs, -INFINITY);
+  slice.mask(packs, -INFINITY);
 
   Values<In, kWidth> x[kPacks];
   Real max = -INFINITY;
@@ -30,41 +32,39 @@ __global__ void PADDLE_OPS_ROW_BOUNDS(kPacks* kWidth)
 
   const Real pivot = pivot_of(max);
   Real sum = 0;
+  if (params.problem.log) {
 #pragma unroll
-  for (int i = 0; i < kPacks; ++i) {
-    Real pack_sum = 0;
-    for (Real& value : x[i]) {
-      const Real power = exponential(value - pivot);
-      pack_sum += power;
-      if (!params.problem.log) value = power;
-    }
-    sum += pack_sum;
+    for (int i = 0; i < kPacks; ++i) sum += sum_of(map(x[i], [&](Real value) { return flushed_exponential(value - pivot); }));
+  } else {
+#pragma unroll
+    for (int i = 0; i < kPacks; ++i) sum += sum_of(x[i] = map(x[i], [&](Real value) { return exponential(value - pivot); }));
   }
   const auto row = team.whole_row({max, team.sum(sum)}, slice.row, slice.index);
   if (team.only_measures()) return;
 
-  // log_softmax is (x - max) - log(sum), and softmax rescales the powers: one form serves both.
-  const Real shift = params.problem.log ? row.max : 0;
-  const Real scale = params.problem.log ? 1 : exponential(max - row.max) / row.sum;
-  const Real offset = params.problem.log ? -log(row.sum) : 0;
+  const auto write = [&](auto finish) {
 #pragma unroll
-  for (int i = 0; i < kPacks; ++i) {
-    for (Real& value : x[i]) value = (value - shift) * scale + offset;
-    slice.store(static_cast<Out*>(params.output), i, x[i]);
+    for (int i = 0; i < kPacks; ++i) slice.store(static_cast<Out*>(params.output), i, map(x[i], finish));
+  };
+  if (params.problem.log) {
+    write([max = row.max, log_sum = log(row.sum)](Real value) { return value - max - log_sum; });
+  } else {
+    write([scale = exponential(max - row.max) / row.sum](Real power) { return power * scale; });
   }
 }
 
-template <class In, class Out, int kPacks, int kWidth = kPackWidth<In, Out>, class Real = Accumulator<In>>
-__global__ void PADDLE_OPS_ROW_BOUNDS(2 * kPacks * kWidth)
+template <class In, class Out, int kPacks, bool kRagged, int kWidth = kPackWidth<In, Out>, class Real = Accumulator<In>>
+__global__ void __launch_bounds__(kMaxRowThreads)
     backward_rows(BackwardParams params, RowPlan plan, Summaries<GradientSum<Real>> summaries) {
-  const RowSlice<kWidth> slice(plan);
-  RowTeam team(plan, summaries);
+  const RowSlice<kWidth, kRagged> slice(plan);
+  RowTeam team(plan, slice.row_in_block, summaries);
   await_previous_kernel();
 
   Pack<Out, kWidth> grads[kPacks], outputs[kPacks];
-  slice.fetch(static_cast<const Out*>(params.grad_output), grads, 0);
+  slice.load(static_cast<const Out*>(params.grad_output), grads, 0);
   slice.load(static_cast<const Out*>(params.output), outputs, 0);
   slice.mask(grads, 0);
+  slice.mask(outputs, 0);
 
   auto own = GradientSum<Real>::empty();
 #pragma unroll
@@ -92,16 +92,16 @@ __global__ void PADDLE_OPS_ROW_BOUNDS(2 * kPacks * kWidth)
 
 void run_rows(Context& context, const ForwardParams& params, const RowPlan& plan) {
   with_float_types(params.problem.input_type, params.problem.output_type, [&]<class In, class Out>() {
-    with_constant<2, 4, 8>(plan.packs, [&]<int kPacks>() {
-      launch_rows(context, PADDLE_OPS_ROW_NAMES("softmax"), forward_rows<In, Out, kPacks>, plan, params);
+    with_row_constants<kPackWidth<In, Out>>(plan, [&]<int kPacks, bool kRagged>() {
+      launch_rows(context, PADDLE_OPS_ROW_NAMES("softmax"), forward_rows<In, Out, kPacks, kRagged>, plan, params);
     });
   });
 }
 
 void run_rows(Context& context, const BackwardParams& params, const RowPlan& plan) {
   with_float_types(params.problem.input_type, params.problem.output_type, [&]<class In, class Out>() {
-    with_constant<2, 4>(plan.packs, [&]<int kPacks>() {
-      launch_rows(context, PADDLE_OPS_ROW_NAMES("softmax_grad"), backward_rows<In, Out, kPacks>, plan, params);
+    with_row_constants<kBackwardValuesPerPack>(plan, [&]<int kPacks, bool kRagged>() {
+      launch_rows(context, PADDLE_OPS_ROW_NAMES("softmax_grad"), backward_rows<In, Out, kPacks, kRagged>, plan, params);
     });
   });
 }

@@ -32,6 +32,9 @@ void backward(Context& context, const BackwardParams& params);
 
 // ---- inner == 1: the axis is a row.
 
+// The backward pass keeps two packs as they were loaded, which is eight registers at most.
+constexpr int kBackwardValuesPerPack = 8;
+
 RowPlan plan_rows(const Problem& problem, bool backward, const DeviceLimits& device);
 void run_rows(Context& context, const ForwardParams& params, const RowPlan& plan);
 void run_rows(Context& context, const BackwardParams& params, const RowPlan& plan);

@@ -74,7 +74,7 @@ void bind_plans(py::module_ plans) {
   plans.def("gru", [](Card card, int steps, int64_t batch, int hidden, int directions, at::ScalarType dtype,
                       bool allow_tf32, bool reset_after, bool backward) {
     const int padded = round_up(hidden, gru::size_multiple(to_dtype(dtype)));
-    const gru::Problem problem{to_dtype(dtype), allow_tf32, reset_after, backward, steps, batch, padded, directions};
+    const gru::Problem problem{to_dtype(dtype), allow_tf32, reset_after, backward, steps, batch, steps * batch, padded, directions};
     py::list described;
     for (const gru::Plan& plan : gru::rank_plans(problem, card)) described.append(describe(plan));
     return described;
