@@ -23,7 +23,9 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--ops", nargs="+", choices=[*OPS, "gru_sweep"], default=OPS)
     parser.add_argument("--cases", type=re.compile, default="", help="a regular expression for case names")
-    parser.add_argument("--skip", nargs="+", default=[], choices=["torch.compile", "liger", "cublaslt", "reset-before"])
+    parser.add_argument(
+        "--skip", nargs="+", default=[], choices=["torch.compile", "liger", "cublaslt", "reset-before"]
+    )
     parser.add_argument("--csv", type=Path, default=Path("results/benchmarks.csv"))
     parser.add_argument("--list", action="store_true", help="print the selected cases, and stop")
     return parser.parse_args()
@@ -35,7 +37,9 @@ def environment() -> dict[str, object]:
         "torch": torch.__version__,
         "cuda": torch.version.cuda,
         "cudnn": torch.backends.cudnn.version(),
-        "liger": importlib.metadata.version("liger-kernel") if importlib.util.find_spec("liger_kernel") else "",
+        "liger": importlib.metadata.version("liger-kernel")
+        if importlib.util.find_spec("liger_kernel")
+        else "",
     }
 
 
@@ -74,12 +78,17 @@ def main() -> None:
     print(", ".join(f"{name} {value}" for name, value in setting.items() if value), "| device microseconds")
     arguments.csv.parent.mkdir(parents=True, exist_ok=True)
     with arguments.csv.open("w", newline="") as file, torch.cuda.stream(torch.cuda.Stream()):
-        writer = csv.DictWriter(file, ["op", "case", "pass", *(f.name for f in fields(Measurement)), *setting])
+        writer = csv.DictWriter(
+            file, ["op", "case", "pass", *(f.name for f in fields(Measurement)), *setting]
+        )
         writer.writeheader()
         for op, case in selected:
             for pass_name in case.passes:
                 measurements = list(measure(case, pass_name, arguments.skip))
-                writer.writerows({"op": op, "case": case.name, "pass": pass_name, **asdict(m), **setting} for m in measurements)
+                writer.writerows(
+                    {"op": op, "case": case.name, "pass": pass_name, **asdict(m), **setting}
+                    for m in measurements
+                )
                 file.flush()
                 ratios[op, pass_name].append(speedups(measurements))
                 print(f"{op} {case.name} {pass_name}".ljust(62), summary(measurements), flush=True)

@@ -21,7 +21,9 @@ class OutputOf(torch.nn.Module):
         return self.gru(input)[0]
 
 
-def case(steps: int, batch: int, size: int, hidden: int, layers: int, directions: int, dtype: torch.dtype) -> Case:
+def case(
+    steps: int, batch: int, size: int, hidden: int, layers: int, directions: int, dtype: torch.dtype
+) -> Case:
     def contenders() -> dict[str, Function]:
         options = {"bidirectional": directions == 2, "device": "cuda", "dtype": dtype}
         ours, stock = (nn.GRU(size, hidden, layers, **options) for nn in (po.nn, torch.nn))

@@ -22,7 +22,9 @@ def case(rows: int, width: int, dtype: torch.dtype) -> Case:
             found["liger"] = lambda x, w, b: liger.apply(x, w, b, 1e-5)
         return found
 
-    return Case(f"{rows}x{width},{dtype_name(dtype)}", inputs, contenders, row_passes(rows * width * dtype.itemsize))
+    return Case(
+        f"{rows}x{width},{dtype_name(dtype)}", inputs, contenders, row_passes(rows * width * dtype.itemsize)
+    )
 
 
 CASES = [

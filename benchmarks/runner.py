@@ -35,7 +35,10 @@ def run_pass(function: Function, inputs: list[Tensor], seed: Tensor | None) -> l
 
 
 def errors(results: list[Tensor], exact: list[Tensor]) -> list[float]:
-    return [((got.double() - want).norm() / want.norm()).item() for got, want in zip(results, exact, strict=True)]
+    return [
+        ((got.double() - want).norm() / want.norm().clamp_min(1e-300)).item()
+        for got, want in zip(results, exact, strict=True)
+    ]
 
 
 def in_float64(function: Function, inputs: list[Tensor], seed: Tensor | None) -> list[Tensor]:
@@ -50,7 +53,9 @@ class Judge:
     def __init__(self, case: Case, stock: Function, inputs: list[Tensor], seed: Tensor | None) -> None:
         self.case, self.inputs, self.seed = case, inputs, seed
         results = run_pass(stock, inputs, seed)
-        self.exact = [result.double() for result in results] if case.exact else in_float64(stock, inputs, seed)
+        self.exact = (
+            [result.double() for result in results] if case.exact else in_float64(stock, inputs, seed)
+        )
         unit = 0 if case.exact else case.tolerance or torch.finfo(results[0].dtype).eps
         self.allowed = [2 * error + unit for error in errors(results, self.exact)]
 

@@ -17,7 +17,9 @@ def case(shape: tuple[int, ...], dim: int, dtype: torch.dtype) -> Case:
         return found
 
     name = f"{'x'.join(map(str, shape))},dim={dim},{dtype_name(dtype)}"
-    return Case(name, lambda: [randn(*shape, dtype=dtype)], contenders, row_passes(math.prod(shape) * dtype.itemsize))
+    return Case(
+        name, lambda: [randn(*shape, dtype=dtype)], contenders, row_passes(math.prod(shape) * dtype.itemsize)
+    )
 
 
 CASES = [

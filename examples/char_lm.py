@@ -92,8 +92,12 @@ def read_text(path: Path | None) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--text", type=Path, metavar="FILE", help="UTF-8 text; by default Python's language reference")
-    parser.add_argument("--steps", type=int, help=f"by default {ON_GPU.steps}, or {ON_CPU.steps} without a GPU")
+    parser.add_argument(
+        "--text", type=Path, metavar="FILE", help="UTF-8 text; by default Python's language reference"
+    )
+    parser.add_argument(
+        "--steps", type=int, help=f"by default {ON_GPU.steps}, or {ON_CPU.steps} without a GPU"
+    )
     arguments = parser.parse_args()
     if arguments.steps is not None and arguments.steps < 1:
         parser.error("--steps must be at least 1")
@@ -105,12 +109,16 @@ def main() -> None:
     numbers = {character: number for number, character in enumerate(sorted(set(characters)))}
     if len(characters) <= size.context:
         sys.exit(f"The text needs more than {size.context} characters, but has {len(characters)}.")
-    text = torch.tensor([numbers[c] for c in characters], dtype=torch.int32, device="cuda" if on_gpu else "cpu")
+    text = torch.tensor(
+        [numbers[c] for c in characters], dtype=torch.int32, device="cuda" if on_gpu else "cpu"
+    )
 
     if on_gpu:
         print(f"Training on {torch.cuda.get_device_name()}.")
     else:
-        print("No GPU found: a short run on the plain-torch reference. No kernel runs, so expect no speed-up.")
+        print(
+            "No GPU found: a short run on the plain-torch reference. No kernel runs, so expect no speed-up."
+        )
     print(f"{len(characters):,} characters, {len(numbers)} distinct.", flush=True)
     stock, ours = (train(text, len(numbers), size, use_ours) for use_ours in (False, True))
 
@@ -118,7 +126,9 @@ def main() -> None:
     for name, run in [("torch", stock), ("paddle_ops", ours)]:
         print(f"{name:12}{run.loss:8.4f}{run.milliseconds:12.2f}")
     if on_gpu:
-        print(f"\npaddle_ops is {stock.milliseconds / ours.milliseconds:.1f}x as fast. Its launches in one step:")
+        print(
+            f"\npaddle_ops is {stock.milliseconds / ours.milliseconds:.1f}x as fast. Its launches in one step:"
+        )
         for kernel, count in Counter(launch.kernel for launch in po.debug.explain(ours.step)).items():
             print(f"{count:4} {kernel}")
 

@@ -7,7 +7,9 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function_variadic
 
-_REINSTALL = "reinstall it with `pip install --force-reinstall --no-deps --no-cache-dir .` in its source folder"
+_REINSTALL = (
+    "reinstall it with `pip install --force-reinstall --no-deps --no-cache-dir .` in its source folder"
+)
 
 
 def _load() -> Any:

@@ -3,7 +3,9 @@ from torch import Tensor
 from paddle_ops._extension import operators
 
 
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
+def linear(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None
+) -> Tensor:
     """`activation(input @ weight.T + bias)`, for input `[..., K]`, weight `[N, K]` and bias `[N]`.
 
     The activation is None, "relu", "gelu" (erf), "gelu_tanh", "silu", "sigmoid" or "tanh".
@@ -25,4 +27,6 @@ def fc(
     The first `in_num_col_dims` axes of the input stay, and the others are flattened to K. With
     `padding_weights` the weight is `[K + 4, N + 4]`, and only `weight[:K, :N]` counts.
     """
-    return operators(input, weight, bias).fc(input, weight, bias, activation, in_num_col_dims, padding_weights)
+    return operators(input, weight, bias).fc(
+        input, weight, bias, activation, in_num_col_dims, padding_weights
+    )

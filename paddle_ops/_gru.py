@@ -45,7 +45,9 @@ def gru(
     """
     parameters = (weight_ih, weight_hh, bias_ih, bias_hh)
     options = (reverse, batch_first, reset_after, activation, gate_activation)
-    return operators(input, hx, *parameters).gru(input, hx, *parameters, as_lengths(lengths), resets, *options)
+    return operators(input, hx, *parameters).gru(
+        input, hx, *parameters, as_lengths(lengths), resets, *options
+    )
 
 
 def dynamic_gru(

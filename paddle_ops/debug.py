@@ -29,7 +29,9 @@ def explain(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> list[Lau
         fn(*args, **kwargs)
     finally:
         launches = _extension.stop_recording(start)
-    return [Launch(x.kernel, x.shape.grid, x.shape.block, x.shape.cluster, x.shape.shared_bytes) for x in launches]
+    return [
+        Launch(x.kernel, x.shape.grid, x.shape.block, x.shape.cluster, x.shape.shared_bytes) for x in launches
+    ]
 
 
 @contextmanager
@@ -37,7 +39,9 @@ def limit_capability(capability: tuple[int, int]) -> Iterator[None]:
     """Plans every pass that runs inside the block as for a card of at most this compute capability."""
     major, minor = capability
     if major < 1 or not 0 <= minor <= 9:
-        raise ValueError(f"limit_capability: capability must be (major, minor) like (7, 0), but is {capability}")
+        raise ValueError(
+            f"limit_capability: capability must be (major, minor) like (7, 0), but is {capability}"
+        )
     previous = _extension.exchange_capability_limit(10 * major + minor)
     try:
         yield

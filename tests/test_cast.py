@@ -4,7 +4,7 @@ from support import kernels, randn
 
 import paddle_ops as po
 
-NAMES = "bool uint8 int8 int16 int32 int64 float8_e4m3fn float8_e5m2 float16 bfloat16 float32 float64".split()
+NAMES = ["bool", "uint8", "int8", "int16", "int32", "int64", "float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64"]
 DTYPES = [getattr(torch, name) for name in NAMES]
 BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 sources = pytest.mark.parametrize("source", DTYPES, ids=NAMES)
@@ -27,7 +27,9 @@ def encodings(dtype):
         return torch.arange(1 << 8 * dtype.itemsize, device="cuda").to(BITS[dtype.itemsize]).view(dtype)
     random = torch.randint(256, (1 << 19,), dtype=torch.uint8, device="cuda").view(dtype)
     halves = encodings(torch.float16).double().nan_to_num(0, 65520, -65520)
-    near = torch.cat([halves * factor for factor in (1, 1 + 2**-11, 1 + 2**-11 + 2**-40, 1 + 2**-23, 1 - 2**-23)])
+    near = torch.cat(
+        [halves * factor for factor in (1, 1 + 2**-11, 1 + 2**-11 + 2**-40, 1 + 2**-23, 1 - 2**-23)]
+    )
     return torch.cat([random, near.to(dtype)])
 
 

@@ -16,10 +16,16 @@ def run(*arguments):
 def test_both_runs_learn_the_same():
     result = run("--steps", 30)
     assert result.returncode == 0, result.stderr
-    stock, ours = (float(re.search(rf"^{name} +([\d.]+)", result.stdout, re.M)[1]) for name in ("torch", "paddle_ops"))
+    stock, ours = (
+        float(re.search(rf"^{name} +([\d.]+)", result.stdout, re.M)[1]) for name in ("torch", "paddle_ops")
+    )
     assert ours < 3.5  # an untrained model scores about 4.6
     assert abs(ours - stock) < 0.01
-    expected = ["cast_", "gru_persistent", "layer_norm_grad", "fc_", "softmax_"] if torch.cuda.is_available() else ["No GPU"]
+    expected = (
+        ["cast_", "gru_persistent", "layer_norm_grad", "fc_", "softmax_"]
+        if torch.cuda.is_available()
+        else ["No GPU"]
+    )
     assert all(word in result.stdout for word in expected)
 
 

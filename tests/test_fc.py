@@ -28,7 +28,8 @@ def check(tensors, activation):
     label = f"{list(tensors[0].shape)} {list(tensors[1].shape)} {activation}"
     oracle.check(lambda *args: po.linear(*args, activation), label=f"linear {label}")
     oracle.check(
-        lambda x, w, b: po.fc(x, w.T.contiguous(), b, activation, in_num_col_dims=x.dim() - 1), label=f"fc {label}"
+        lambda x, w, b: po.fc(x, w.T.contiguous(), b, activation, in_num_col_dims=x.dim() - 1),
+        label=f"fc {label}",
     )
 
 

@@ -4,7 +4,17 @@ import threading
 
 import pytest
 import torch
-from support import Oracle, capabilities, floats, has_clusters, kernels, misaligned, outputs_and_gradients, plan_rank, randn
+from support import (
+    Oracle,
+    capabilities,
+    floats,
+    has_clusters,
+    kernels,
+    misaligned,
+    outputs_and_gradients,
+    plan_rank,
+    randn,
+)
 
 import paddle_ops as po
 from paddle_ops import _reference
@@ -19,7 +29,11 @@ both_cells = pytest.mark.parametrize("reset_after", [True, False], ids=["after",
 def inputs(steps, batch, size, hidden, dtype=torch.float32, device="cuda"):
     shapes = [(3 * hidden, size), (3 * hidden, hidden), (3 * hidden,), (3 * hidden,)]
     parameters = [randn(*shape, dtype=dtype, device=device, scale=max(hidden, 4) ** -0.5) for shape in shapes]
-    return [randn(steps, batch, size, dtype=dtype, device=device), randn(batch, hidden, dtype=dtype, device=device), *parameters]
+    return [
+        randn(steps, batch, size, dtype=dtype, device=device),
+        randn(batch, hidden, dtype=dtype, device=device),
+        *parameters,
+    ]
 
 
 def masks(steps, batch, device="cuda"):
@@ -43,9 +57,20 @@ def distinct_ranks(tensors, reset_after):
     (steps, batch, _), hidden = tensors[0].shape, tensors[3].shape[1]
     card, ranks = extension.plans.card_of(tensors[0]), {}
     for backward in (False, True):
-        problem = (steps, batch, hidden, 1, tensors[0].dtype, torch.backends.cudnn.allow_tf32, reset_after, backward)
+        problem = (
+            steps,
+            batch,
+            hidden,
+            1,
+            tensors[0].dtype,
+            torch.backends.cudnn.allow_tf32,
+            reset_after,
+            backward,
+        )
         for rank, plan in enumerate(extension.plans.gru(card, *problem)):
-            kind = [plan[key] for key in ("strategy", "tensor_cores", "words", "width")]
+            kind = [plan[key] for key in ("strategy", "tensor_cores", "words", "width")] + [
+                plan["first_owner"] > 0
+            ]
             ranks.setdefault((backward, *kind, plan["blocks"] % 2), rank)
     return sorted(set(ranks.values()))
 
@@ -54,15 +79,23 @@ def distinct_ranks(tensors, reset_after):
 @both_cells
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
-    ("batch", "hidden"), [(70, 3), (37, 8), (5, 13), (9, 32), (1, 64), (700, 100), (1, 256), (150, 200), (45, 520), (3, 1024)]
+    ("batch", "hidden"),
+    [(70, 3), (37, 8), (5, 13), (9, 32), (1, 64), (700, 100), (1, 256), (150, 200), (45, 520), (3, 1024)],
 )
-def test_every_plan(tf32, reset_after, dtype, batch, hidden):
+@pytest.mark.parametrize("resets", [False, True])
+def test_every_plan(tf32, resets, reset_after, dtype, batch, hidden):
     tensors = inputs(11, batch, 10, hidden, dtype)
     options = {"reset_after": reset_after, "reverse": hidden % 3 == 1, **masks(11, batch)}
+    if not resets:  # the kernels have a separate loop for this
+        del options["resets"]
     oracle = oracle_for(tensors, **options)
     for rank in distinct_ranks(tensors, reset_after):
         with plan_rank(rank):
-            oracle.check(functools.partial(po.gru, **options), TF32_EPS if dtype == torch.float32 else None, f"rank {rank}")
+            oracle.check(
+                functools.partial(po.gru, **options),
+                TF32_EPS if dtype == torch.float32 else None,
+                f"rank {rank}",
+            )
 
 
 @pytest.mark.gpu
@@ -77,14 +110,18 @@ def test_full_precision_on_every_card(reset_after, dtype, capability):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("capability", "strategy"), [((9, 0), "persistent_cluster"), ((8, 0), "persistent_grid"), ((7, 0), "persistent_grid")]
+    ("capability", "strategy"),
+    [((9, 0), "persistent_cluster"), ((8, 0), "persistent_grid"), ((7, 0), "persistent_grid")],
 )
 def test_one_launch_for_the_whole_sequence(capability, strategy):
     if capability == (9, 0) and not has_clusters():
         pytest.skip("needs clusters")
     with po.debug.limit_capability(capability):
         launched = kernels(outputs_and_gradients, po.gru, inputs(100, 1, 16, 256))
-    assert [name for name in launched if name.startswith("gru")] == [f"gru_{strategy}", f"gru_grad_{strategy}"]
+    assert [name for name in launched if name.startswith("gru")] == [
+        f"gru_{strategy}",
+        f"gru_grad_{strategy}",
+    ]
 
 
 @pytest.mark.gpu
@@ -98,18 +135,23 @@ def test_fallback_for_old_cards_and_large_sizes(capability, hidden):
 
 @pytest.mark.gpu
 @floats
-@pytest.mark.parametrize(("batch", "size", "hidden"), [(1, 256, 256), (7, 64, 128), (3, 5, 37), (900, 32, 64)])
-def test_single_step(dtype, batch, size, hidden):
+@pytest.mark.parametrize(
+    ("batch", "size", "hidden"), [(1, 256, 256), (7, 64, 128), (3, 5, 37), (900, 32, 64)]
+)
+@both_cells
+def test_single_step(dtype, batch, size, hidden, reset_after):
     tensors = inputs(1, batch, size, hidden, dtype)
-    check(tensors)
-    check(tensors, **masks(1, batch))
-    check([tensors[0], None, *tensors[2:4], None, None])
-    assert len(kernels(po.gru, *tensors)) <= 2 or dtype == torch.float64
+    check(tensors, reset_after=reset_after)
+    check(tensors, reset_after=reset_after, **masks(1, batch))
+    check([tensors[0], None, *tensors[2:4], None, None], reset_after=reset_after)
+    assert len(kernels(po.gru, *tensors, reset_after=reset_after)) <= 2 or dtype == torch.float64
 
 
 @both_cells
 @pytest.mark.parametrize("hidden", [12, 72])
-@pytest.mark.parametrize(("activation", "gate_activation"), [("relu", "sigmoid"), ("identity", "tanh"), ("sigmoid", "relu")])
+@pytest.mark.parametrize(
+    ("activation", "gate_activation"), [("relu", "sigmoid"), ("identity", "tanh"), ("sigmoid", "relu")]
+)
 def test_activations(device, reset_after, hidden, activation, gate_activation):
     tensors = [tensor * 0.5 for tensor in inputs(4, 5, 6, hidden, device=device)]
     check(tensors, reset_after=reset_after, activation=activation, gate_activation=gate_activation)
@@ -122,7 +164,12 @@ def test_optional_strided_and_misaligned_operands(device, hidden):
         check([None if index == absent else tensor for index, tensor in enumerate(tensors)])
     check([misaligned(tensor) for tensor in tensors])
     check([tensor.transpose(0, -1).contiguous().transpose(0, -1) for tensor in tensors])
-    check([tensors[0][:, :4], tensors[1], *tensors[2:]], batch_first=True, reverse=True, resets=tensors[0][:, :4, 0] > 1)
+    check(
+        [tensors[0][:, :4], tensors[1], *tensors[2:]],
+        batch_first=True,
+        reverse=True,
+        resets=tensors[0][:, :4, 0] > 1,
+    )
 
 
 @pytest.mark.gpu
@@ -139,12 +186,17 @@ def test_each_sequence_runs_as_if_alone(device, reverse, hidden):
         x[length:, b] = torch.nan
 
     def one_by_one(x, hx, *parameters):
-        runs = [po.gru(x[:n, b : b + 1], hx[b : b + 1], *parameters, reverse=reverse) for b, n in enumerate(lengths)]
+        runs = [
+            po.gru(x[:n, b : b + 1], hx[b : b + 1], *parameters, reverse=reverse)
+            for b, n in enumerate(lengths)
+        ]
         outputs = [torch.nn.functional.pad(output, (0, 0, 0, 0, 0, 7 - len(output))) for output, _ in runs]
         return torch.cat(outputs, 1), torch.cat([state for _, state in runs])
 
     want, seeds = outputs_and_gradients(one_by_one, [x, hx, *parameters])
-    got, _ = outputs_and_gradients(functools.partial(po.gru, lengths=lengths, reverse=reverse), [x, hx, *parameters], seeds)
+    got, _ = outputs_and_gradients(
+        functools.partial(po.gru, lengths=lengths, reverse=reverse), [x, hx, *parameters], seeds
+    )
     torch.testing.assert_close(got, want)
     assert torch.equal(got[1][2], hx[2])
 
@@ -171,7 +223,11 @@ def test_no_gradient_crosses_a_reset(device):
 
 @pytest.mark.parametrize(
     ("weight", "bias", "reset_after", "expected"),
-    [([0, 0, 0], [0, 1, 0], True, 0.731059), ([0, 0, 1], [0, 0, 1], True, 0.880797), ([0, 0, 1], [0, 0, 1], False, 0.952574)],
+    [
+        ([0, 0, 0], [0, 1, 0], True, 0.731059),
+        ([0, 0, 1], [0, 0, 1], True, 0.880797),
+        ([0, 0, 1], [0, 0, 1], False, 0.952574),
+    ],
 )
 def test_gate_conventions(device, weight, bias, reset_after, expected):
     weight, bias = (torch.tensor(values, dtype=torch.float32, device=device) for values in (weight, bias))

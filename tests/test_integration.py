@@ -13,12 +13,16 @@ import paddle_ops as po
 
 def masked_gru(x, *others):
     lengths = torch.arange(x.shape[1], device=x.device) + 1
-    return po.gru(x, *others, lengths=lengths, resets=x[..., 0].detach() > 0.8, reverse=True, reset_after=False)
+    return po.gru(
+        x, *others, lengths=lengths, resets=x[..., 0].detach() > 0.8, reverse=True, reset_after=False
+    )
 
 
 def layer_norm_grad(dy, x, mean, deviation, weight):
     wide = torch.promote_types(x.dtype, torch.float32)
-    return po.layer_norm_grad(dy, x, mean.to(wide), deviation.to(wide).square() + 1, weight, output_mask=(True, True, False))[:2]
+    return po.layer_norm_grad(
+        dy, x, mean.to(wide), deviation.to(wide).square() + 1, weight, output_mask=(True, True, False)
+    )[:2]
 
 
 GRU_SHAPES = [(3, 2, 4), (2, 3), (9, 4), (9, 3), (9,), (9,)]
@@ -34,7 +38,10 @@ OPS = {
     "fc": (lambda *args: po.fc(*args, "tanh", padding_weights=True), [(3, 2, 2), (8, 7), (1, 3)]),
     "gru": (po.gru, GRU_SHAPES),
     "masked_gru": (masked_gru, GRU_SHAPES),
-    "dynamic_gru": (lambda x, *others: po.dynamic_gru(x, [3, 0, 2], *others), [(5, 6), (2, 6), (1, 6), (3, 2)]),
+    "dynamic_gru": (
+        lambda x, *others: po.dynamic_gru(x, [3, 0, 2], *others),
+        [(5, 6), (2, 6), (1, 6), (3, 2)],
+    ),
 }
 every_op = pytest.mark.parametrize("name", OPS)
 differentiable_ops = pytest.mark.parametrize("name", [name for name in OPS if name != "cast"])
@@ -50,7 +57,7 @@ def describe(tensors):
 
 
 def test_operators_are_registered():
-    for name in "cast softmax log_softmax layer_norm layer_norm_forward layer_norm_grad linear fc gru dynamic_gru".split():
+    for name in ["cast", "softmax", "log_softmax", "layer_norm", "layer_norm_forward", "layer_norm_grad", "linear", "fc", "gru", "dynamic_gru"]:
         assert getattr(torch.ops.paddle_ops, name).default._schema.name == f"paddle_ops::{name}"
     x, weight = randn(3, 4, device="cpu"), randn(4, 5, device="cpu")
     torch.testing.assert_close(torch.ops.paddle_ops.fc(x, weight, activation="relu"), (x @ weight).relu())
@@ -63,7 +70,9 @@ def test_fake_kernels_agree_with_the_reference(name, dtype, mode):
     fn, tensors = make(name, "cpu", dtype)
     want, _ = outputs_and_gradients(fn, tensors)
     with mode():
-        got, _ = outputs_and_gradients(fn, [torch.empty(x.shape, dtype=dtype, device="meta") for x in tensors])
+        got, _ = outputs_and_gradients(
+            fn, [torch.empty(x.shape, dtype=dtype, device="meta") for x in tensors]
+        )
     assert describe(got) == describe(want)
 
 
@@ -93,7 +102,9 @@ def test_torch_func(name, device):
         return (result if torch.is_tensor(result) else result[0]).sin().sum()
 
     batch = torch.stack([x, 2 * x]).detach()
-    want = [torch.autograd.grad(loss(row), row)[0] for row in (row.requires_grad_() for row in batch.unbind())]
+    want = [
+        torch.autograd.grad(loss(row), row)[0] for row in (row.requires_grad_() for row in batch.unbind())
+    ]
     torch.testing.assert_close(torch.func.vmap(torch.func.grad(loss))(batch), torch.stack(want))
     with forward_ad.dual_level(), torch.no_grad():
         tangent = forward_ad.unpack_dual(loss(forward_ad.make_dual(batch[0], batch[1]))).tangent
@@ -113,7 +124,13 @@ def test_cuda_tensors_run_our_kernels(name):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_autocast(dtype):
-    modules = [po.nn.Linear(8, 16), po.nn.GRU(16, 16), po.nn.LayerNorm(16), po.nn.Linear(16, 4), po.nn.LogSoftmax(-1)]
+    modules = [
+        po.nn.Linear(8, 16),
+        po.nn.GRU(16, 16),
+        po.nn.LayerNorm(16),
+        po.nn.Linear(16, 4),
+        po.nn.LogSoftmax(-1),
+    ]
     model, x, dtypes = torch.nn.ModuleList(modules).cuda(), randn(5, 3, 8), []
     with torch.autocast("cuda", dtype):
         for module in model:
@@ -158,7 +175,9 @@ def test_gru_module_compiles_once_for_any_length_and_batch(where):
     def run(x):
         return gru(x, lengths=torch.arange(x.shape[1], device=where), resets=x[..., 0] > 1)
 
-    compiled = torch.compile(run, fullgraph=True, dynamic=True, backend="inductor" if where == "cuda" else "aot_eager")
+    compiled = torch.compile(
+        run, fullgraph=True, dynamic=True, backend="inductor" if where == "cuda" else "aot_eager"
+    )
     for index, shape in enumerate([(5, 3, 6), (300, 11, 6)]):
         x = randn(*shape, device=where)
         want, seeds = outputs_and_gradients(run, [x])
@@ -180,6 +199,8 @@ def test_gru_module_compiles_once_for_any_length_and_batch(where):
     ],
 )
 def test_opcheck(name, shapes, options):
-    tensors = [randn(*shape[::-1]).permute(*range(len(shape) - 1, -1, -1)).requires_grad_() for shape in shapes]
+    tensors = [
+        randn(*shape[::-1]).permute(*range(len(shape) - 1, -1, -1)).requires_grad_() for shape in shapes
+    ]
     results = torch.library.opcheck(getattr(torch.ops.paddle_ops, name), (*tensors, *options))
     assert set(results.values()) == {"SUCCESS"}

@@ -18,7 +18,9 @@ def stock(x, weight=None, bias=None):
 
 def formula(x, weight=None, bias=None):
     variance, mean = torch.var_mean(x, -1, correction=0, keepdim=True)
-    return (x - mean) / (variance + 1e-5).sqrt() * (1 if weight is None else weight) + (0 if bias is None else bias)
+    return (x - mean) / (variance + 1e-5).sqrt() * (1 if weight is None else weight) + (
+        0 if bias is None else bias
+    )
 
 
 def inputs(rows, width, dtype=torch.float32, device="cuda", parameter_dtype=None):
@@ -35,8 +37,25 @@ def check(tensors, fn=ours, stock=stock):
 @floats
 @capabilities((9, 0), (8, 0))
 def test_every_strategy(dtype, capability):
-    shapes = [(90_001, 10), (5000, 32), (3001, 96), (30_001, 197), (2000, 768), (2500, 1001), (1100, 4096), (8, 4096)]
-    shapes += [(600, 9001), (500, 16384), (3, 50257), (150, 50257), (40, 131072), (19, 300_001), (3, 1_200_000)]
+    shapes = [
+        (90_001, 10),
+        (5000, 32),
+        (3001, 96),
+        (30_001, 197),
+        (2000, 768),
+        (2500, 1001),
+        (1100, 4096),
+        (8, 4096),
+    ]
+    shapes += [
+        (600, 9001),
+        (500, 16384),
+        (3, 50257),
+        (150, 50257),
+        (40, 131072),
+        (19, 300_001),
+        (3, 1_200_000),
+    ]
     with po.debug.limit_capability(capability):
         for shape in shapes:
             check(inputs(*shape, dtype))
@@ -89,7 +108,9 @@ def test_any_subset_of_gradients(device):
     arguments = (torch.randn_like(y), x, mean, variance, weight)
     everything = po.layer_norm_grad(*arguments)
     for mask in itertools.product([False, True], repeat=3):
-        for got, want, wanted in zip(po.layer_norm_grad(*arguments, output_mask=mask), everything, mask, strict=True):
+        for got, want, wanted in zip(
+            po.layer_norm_grad(*arguments, output_mask=mask), everything, mask, strict=True
+        ):
             assert torch.equal(got, want) if wanted else got is None
 
 

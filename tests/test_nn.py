@@ -39,8 +39,14 @@ def twins(name, *args, **kwargs):
 
 def results(module, leaves, *args):
     outputs = module(*args)
-    outputs = [getattr(x, "data", x) if isinstance(x, tuple) else x for x in (outputs if isinstance(outputs, tuple) else [outputs])]
-    loss = sum((output * torch.arange(output.numel()).cos().view(output.shape).to(output)).sum() for output in outputs)
+    outputs = [
+        getattr(x, "data", x) if isinstance(x, tuple) else x
+        for x in (outputs if isinstance(outputs, tuple) else [outputs])
+    ]
+    loss = sum(
+        (output * torch.arange(output.numel()).cos().view(output.shape).to(output)).sum()
+        for output in outputs
+    )
     return outputs, torch.autograd.grad(loss, [*leaves, *module.parameters()])
 
 
@@ -68,7 +74,9 @@ def test_same_as_torch(device, name, args, kwargs, shape):
 
 @pytest.mark.parametrize("lengths", [[7, 4, 4, 1], [2, 7, 1, 5]])
 def test_packed_sequence_and_lengths(device, lengths):
-    ours, stock = (module.to(device) for module in twins("GRU", 5, 40, 2, bidirectional=True, batch_first=True))
+    ours, stock = (
+        module.to(device) for module in twins("GRU", 5, 40, 2, bidirectional=True, batch_first=True)
+    )
     x, hx = leaves = [randn(*shape, device=device).requires_grad_() for shape in [(4, 7, 5), (4, 4, 40)]]
 
     def pack(padded):
@@ -95,7 +103,10 @@ def test_dropout_between_layers_only_in_training(device):
 
 def test_options_reach_the_op_and_survive_a_pickle(device):
     options = {"reset_after": False, "activation": "relu", "gate_activation": "tanh"}
-    gru, linear = po.nn.GRU(5, 8, device=device, **options), po.nn.Linear(5, 8, device=device, activation="silu")
+    gru, linear = (
+        po.nn.GRU(5, 8, device=device, **options),
+        po.nn.Linear(5, 8, device=device, activation="silu"),
+    )
     stored = io.BytesIO()
     torch.save([gru, linear], stored)
     assert b"paddle_ops.nn._" not in stored.getvalue()

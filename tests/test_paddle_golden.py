@@ -55,7 +55,9 @@ def test_fc(path, device):
 
 
 def check_gru(case, lengths_device):
-    options = {name: case.attrs[name] for name in ("is_reverse", "origin_mode", "activation", "gate_activation")}
+    options = {
+        name: case.attrs[name] for name in ("is_reverse", "origin_mode", "activation", "gate_activation")
+    }
     lengths = case.tensor("lengths").to(lengths_device)
     hidden = po.dynamic_gru(case.leaf("x"), lengths, *map(case.leaf, ["weight", "bias", "h0"]), **options)
     case.check("hidden", hidden)

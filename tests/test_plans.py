@@ -21,7 +21,9 @@ CARDS = {
 }
 cards = pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
 DTYPES = [torch.bfloat16, torch.float32, torch.float64]
-WIDTHS = sorted({max(1, (base << shift) + extra) for base in (2, 3) for shift in range(21) for extra in (-1, 0, 1)})
+WIDTHS = sorted(
+    {max(1, (base << shift) + extra) for base in (2, 3) for shift in range(21) for extra in (-1, 0, 1)}
+)
 
 
 def assert_launchable(shape, card):
@@ -105,13 +107,21 @@ def test_every_gru_plan_fits(card, backward):
 @cards
 def test_gru_is_persistent_from_capability_7(card):
     best = plans.gru(card, 1000, 1, 256, 1, torch.float32, True, True, False)[0]
-    assert best["strategy"] == ("cluster" if card.capability >= 90 else "grid" if card.capability >= 70 else "stepwise")
+    assert best["strategy"] == (
+        "cluster" if card.capability >= 90 else "grid" if card.capability >= 70 else "stepwise"
+    )
 
 
 def test_gru_keeps_full_precision_when_tf32_is_off():
-    assert not any(plan["tensor_cores"] for plan in plans.gru(CARDS["H100"], 100, 64, 256, 1, torch.float32, False, True, False))
+    assert not any(
+        plan["tensor_cores"]
+        for plan in plans.gru(CARDS["H100"], 100, 64, 256, 1, torch.float32, False, True, False)
+    )
 
 
 def test_gru_holds_1024_units_in_16_bits():
     for name, backward in itertools.product(["A100", "H100"], [False, True]):
-        assert plans.gru(CARDS[name], 256, 16, 1024, 1, torch.bfloat16, True, True, backward)[0]["strategy"] == "grid"
+        assert (
+            plans.gru(CARDS[name], 256, 16, 1024, 1, torch.bfloat16, True, True, backward)[0]["strategy"]
+            == "grid"
+        )

@@ -20,7 +20,16 @@ def check_both(x, dim=-1, **options):
 @floats
 @capabilities((9, 0), (8, 0))
 def test_rows_of_every_strategy(dtype, capability):
-    shapes = [(9001, 10), (5000, 32), (3001, 197), (700, 512), (600, 1001), (300, 4096), (300, 9000), (5, 777)]
+    shapes = [
+        (9001, 10),
+        (5000, 32),
+        (3001, 197),
+        (700, 512),
+        (600, 1001),
+        (300, 4096),
+        (300, 9000),
+        (5, 777),
+    ]
     shapes += [(1, 32000), (3, 50257), (150, 50257), (40, 131072), (2, 300_001), (2, 1_200_003)]
     with po.debug.limit_capability(capability):
         for shape in shapes:
@@ -41,13 +50,23 @@ def test_every_width(dtype):
 @pytest.mark.gpu
 @floats
 def test_other_axes(dtype):
-    shapes = [(2, 19, 4096), (3, 5, 7), (1, 8192, 64), (1, 3000, 1001), (500, 300, 3), (2, 100_000, 2), (1, 600, 40_000)]
+    shapes = [
+        (2, 19, 4096),
+        (3, 5, 7),
+        (1, 8192, 64),
+        (1, 3000, 1001),
+        (500, 300, 3),
+        (2, 100_000, 2),
+        (1, 600, 40_000),
+    ]
     for shape in shapes:
         check_both(randn(*shape, dtype=dtype, scale=2), 1)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize(("shape", "dim"), [((2, 2, 2, 2), 1), ((4, 9, 8), 1), ((300, 197), -1), ((2, 50257), -1)])
+@pytest.mark.parametrize(
+    ("shape", "dim"), [((2, 2, 2, 2), 1), ((4, 9, 8), 1), ((300, 197), -1), ((2, 50257), -1)]
+)
 def test_float32_from_16_bits(device, dtype, shape, dim):
     check_both(randn(*shape, dtype=dtype, device=device), dim, dtype=torch.float32)
 
@@ -77,7 +96,14 @@ def test_partly_masked_rows(device, width, dim):
 @pytest.mark.parametrize("padding", [0, 50_000])
 @pytest.mark.parametrize("dim", [0, 1])
 def test_special_values_stay_in_their_rows(device, padding, dim):
-    rows = [[-INF, -INF, -INF], [0, 0, -INF], [-INF, NAN, -INF], [1e8, 1e8, 0], [INF, 0, 0], [-1000, -1000, -INF]]
+    rows = [
+        [-INF, -INF, -INF],
+        [0, 0, -INF],
+        [-INF, NAN, -INF],
+        [1e8, 1e8, 0],
+        [INF, 0, 0],
+        [-1000, -1000, -INF],
+    ]
     x = torch.nn.functional.pad(torch.tensor(rows, device=device), (0, padding), value=-INF)
     x = x if dim == 1 else x.T.contiguous()
     for ours, stock in PAIRS:
@@ -88,7 +114,9 @@ def test_strided_and_misaligned(device):
     check_both(randn(90, device=device).as_strided((3, 3, 3), (30, 3, 1)))
     check_both(randn(64, 50, device=device).T)
     check_both(misaligned(randn(8, 64, device=device)))
-    assert_accurate(lambda x: po.log_softmax(x).sum(), lambda x: x.log_softmax(-1).sum(), [randn(8, 64, device=device)])
+    assert_accurate(
+        lambda x: po.log_softmax(x).sum(), lambda x: x.log_softmax(-1).sum(), [randn(8, 64, device=device)]
+    )
 
 
 def test_empty_and_scalar(device):

@@ -46,7 +46,8 @@ void run_flat(Context& context, const Params& params) {
   const Plan plan = plan_flat(params);
   with_type(params.from, [&]<class From>() {
     with_type(params.to, [&]<class To>() {
-      if constexpr (!std::is_same_v<From, To>) launch(context, "cast_flat", flat<From, To>, plan.shape, params, plan.packs);
+      if constexpr (!std::is_same_v<From, To>)
+        launch(context, "cast_flat", flat<From, To>, plan.shape, params, plan.packs);
     });
   });
 }

@@ -10,7 +10,8 @@ void Layout::append(int64_t size, int64_t stride) {
     sizes[axes - 1] *= size;
     return;
   }
-  if (axes == kMaxAxes) throw std::invalid_argument("cast: input has more than 25 axes that cannot be merged");
+  if (axes == kMaxAxes)
+    throw std::invalid_argument("cast: input has more than 25 axes that cannot be merged");
   sizes[axes] = size;
   strides[axes++] = stride;
 }

@@ -38,7 +38,8 @@ __global__ void __launch_bounds__(kThreads) strided(Params params, const __grid_
   To* output = static_cast<To*>(params.output) + position.output;
   From loaded[kInFlight];
 #pragma unroll
-  for (int i = 0; i < kInFlight; ++i) loaded[i] = input[min(position.element + i * spacing, length - 1) * layout.strides[0]];
+  for (int i = 0; i < kInFlight; ++i)
+    loaded[i] = input[min(position.element + i * spacing, length - 1) * layout.strides[0]];
 #pragma unroll
   for (int i = 0; i < kInFlight; ++i) {
     const int64_t element = position.element + i * spacing;
@@ -52,7 +53,8 @@ void run_strided(Context& context, const Params& params, const Layout& layout) {
   const Plan plan = plan_strided(params, layout);
   with_type(params.from, [&]<class From>() {
     with_type(params.to, [&]<class To>() {
-      if constexpr (!std::is_same_v<From, To>) launch(context, "cast_strided", strided<From, To>, plan.shape, params, layout);
+      if constexpr (!std::is_same_v<From, To>)
+        launch(context, "cast_strided", strided<From, To>, plan.shape, params, layout);
     });
   });
 }

@@ -20,7 +20,8 @@ __device__ std::array<Real, kWidth> map(std::array<Real, kWidth> values, Functio
 
 // Identity, relu, sigmoid or tanh.
 template <class Real, size_t kWidth>
-__device__ std::array<Real, kWidth> activate_simple(Activation activation, const std::array<Real, kWidth>& x) {
+__device__ std::array<Real, kWidth> activate_simple(Activation activation,
+                                                    const std::array<Real, kWidth>& x) {
   if (activation == Activation::Sigmoid) return map(x, [](Real v) { return sigmoid(v); });
   if (activation == Activation::Tanh) return map(x, [](Real v) { return tanh(v); });
   if (activation == Activation::Relu) return map(x, [](Real v) { return v < 0 ? 0 : v; });  // keeps NaN
@@ -66,7 +67,8 @@ __device__ std::array<Real, kWidth> activate(Activation activation, const std::a
 
 // The slope of an activation for which `slope_needs_input`. Each has the form x * p(x).
 template <class Real, size_t kWidth>
-__device__ std::array<Real, kWidth> slope_from_input(Activation activation, const std::array<Real, kWidth>& x) {
+__device__ std::array<Real, kWidth> slope_from_input(Activation activation,
+                                                     const std::array<Real, kWidth>& x) {
   using namespace gelu;
   if (activation == Activation::Gelu) {
     return map(x, [](Real v) { return normal_cdf(v) + v * Real(kInverseSqrt2Pi) * exponential(-v * v / 2); });

@@ -15,8 +15,10 @@ template <class Source, class Real, int kWidth>
 __global__ void __launch_bounds__(kColumnSumThreads)
     column_sums(Source source, int64_t rows, int64_t columns, ColumnSumPlan plan, Real* partials) {
   constexpr int kInFlight = 4;
-  const int down = kColumnSumThreads / plan.across, x = threadIdx.x % plan.across, y = threadIdx.x / plan.across;
-  const int64_t group = blockIdx.x / plan.column_tiles, first_pack = blockIdx.x % plan.column_tiles * plan.across;
+  const int down = kColumnSumThreads / plan.across, x = threadIdx.x % plan.across,
+            y = threadIdx.x / plan.across;
+  const int64_t group = blockIdx.x / plan.column_tiles,
+                first_pack = blockIdx.x % plan.column_tiles * plan.across;
   const int64_t column = (first_pack + x) * kWidth, step = int64_t(plan.row_groups) * down;
   await_previous_kernel();
 
@@ -54,11 +56,12 @@ template <template <class, int> class Source, class... Arguments>
 PartialRows launch_column_sums(Context& context, const char* name, int64_t rows, int64_t columns, DType dtype,
                                bool keep_sums, const Arguments&... arguments) {
   const ColumnSumPlan plan = plan_column_sums(rows, columns, dtype, context.device);
-  void* partials = keep_sums ? context.scratch(plan.row_groups * columns * size_of(accumulator_of(dtype))) : nullptr;
+  void* partials =
+      keep_sums ? context.scratch(plan.row_groups * columns * size_of(accumulator_of(dtype))) : nullptr;
   with_float_type(dtype, [&]<class T>() {
     with_constant<1, kPackWidth<T>>(plan.width, [&]<int kWidth>() {
-      launch(context, name, column_sums<Source<T, kWidth>, Accumulator<T>, kWidth>, plan.shape, {arguments...},
-             rows, columns, plan, static_cast<Accumulator<T>*>(partials));
+      launch(context, name, column_sums<Source<T, kWidth>, Accumulator<T>, kWidth>, plan.shape,
+             {arguments...}, rows, columns, plan, static_cast<Accumulator<T>*>(partials));
     });
   });
   return {partials, plan.row_groups, columns};

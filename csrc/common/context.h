@@ -19,12 +19,6 @@ struct LaunchShape {
   bool cooperative = false;
 };
 
-struct Blas {
-  cublasLtContext* handle;
-  void* workspace;
-  size_t workspace_bytes;
-};
-
 // What one call of an op borrows from the framework.
 class Context {
  public:
@@ -34,7 +28,7 @@ class Context {
 
   // Uninitialised device memory, aligned to 256 bytes, which lives as long as the context.
   virtual void* scratch(size_t bytes) = 0;
-  virtual Blas blas() = 0;
+  virtual cublasLtContext* blas() = 0;
   // Told of every launch, for `explain`.
   virtual void launched(const char* kernel, const LaunchShape& shape) = 0;
 

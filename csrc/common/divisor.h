@@ -10,9 +10,12 @@ class Divisor {
  public:
   Divisor() = default;
   explicit constexpr Divisor(uint32_t value)
-      : shift_(std::bit_width(value - 1)), multiplier_((((uint64_t(1) << shift_) - value) << 32) / value + 1) {}
+      : shift_(std::bit_width(value - 1)),
+        multiplier_((((uint64_t(1) << shift_) - value) << 32) / value + 1) {}
 
-  constexpr uint32_t divide(uint32_t number) const { return (uint32_t(uint64_t(number) * multiplier_ >> 32) + number) >> shift_; }
+  constexpr uint32_t divide(uint32_t number) const {
+    return (uint32_t(uint64_t(number) * multiplier_ >> 32) + number) >> shift_;
+  }
 
  private:
   uint32_t shift_, multiplier_;

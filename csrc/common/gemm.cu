@@ -31,7 +31,8 @@ constexpr size_t kMaxWorkspaceBytes = 32 << 20;
 
 uint32_t alignment(const Matrix& matrix, DType type) {
   constexpr uintptr_t kMostUseful = 256;
-  const uintptr_t bits = reinterpret_cast<uintptr_t>(matrix.data) | matrix.batch_stride * size_of(type) | kMostUseful;
+  const uintptr_t bits =
+      reinterpret_cast<uintptr_t>(matrix.data) | matrix.batch_stride * size_of(type) | kMostUseful;
   return bits & -bits;
 }
 
@@ -40,7 +41,8 @@ void describe(cublasLtMatrixLayoutOpaque_t& layout, const Matrix& matrix, DType 
   const Matrix stored = matrix.transposed ? matrix.t() : matrix;
   check(cublasLtMatrixLayoutInit(&layout, cuda_type(type), stored.columns, stored.rows, stored.stride));
   if (batches == 1) return;
-  check(cublasLtMatrixLayoutSetAttribute(&layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, &batches, sizeof batches));
+  check(cublasLtMatrixLayoutSetAttribute(&layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, &batches,
+                                         sizeof batches));
   check(cublasLtMatrixLayoutSetAttribute(&layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
                                          &matrix.batch_stride, sizeof matrix.batch_stride));
 }
@@ -61,15 +63,17 @@ struct Gemm::Call {
   void* workspace;
 };
 
-Gemm::Gemm(Context& context, const Matrix& a, const Matrix& b, const Matrix& result, const GemmOptions& options)
-    : call_(new Call{context, context.blas().handle, options, b.data, a.data, const_cast<void*>(result.data)}) {
+Gemm::Gemm(Context& context, const Matrix& a, const Matrix& b, const Matrix& result,
+           const GemmOptions& options)
+    : call_(new Call{context, context.blas(), options, b.data, a.data, const_cast<void*>(result.data)}) {
   Call& call = *call_;
   const DType result_type = options.wide_result ? accumulator_of(options.dtype) : options.dtype;
   describe(call.first_layout, b, options.dtype, options.batches);
   describe(call.second_layout, a, options.dtype, options.batches);
   describe(call.result_layout, result, result_type, options.batches);
 
-  check(cublasLtMatmulDescInit(&call.operation, compute_type(options), cuda_type(accumulator_of(options.dtype))));
+  check(cublasLtMatmulDescInit(&call.operation, compute_type(options),
+                               cuda_type(accumulator_of(options.dtype))));
   const auto set = [&](cublasLtMatmulDescAttributes_t attribute, auto value) {
     check(cublasLtMatmulDescSetAttribute(&call.operation, attribute, &value, sizeof value));
   };
@@ -85,7 +89,8 @@ Gemm::Gemm(Context& context, const Matrix& a, const Matrix& b, const Matrix& res
   };
   prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kMaxWorkspaceBytes);
   // A split over K must not add its parts in 16 bits.
-  if (size_of(result_type) == 2) prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t(CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE));
+  if (size_of(result_type) == 2)
+    prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t(CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE));
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment(b, options.dtype));
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment(a, options.dtype));
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment(result, result_type));

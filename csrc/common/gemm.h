@@ -17,6 +17,11 @@ struct Matrix {
   int64_t batch_stride = 0;
 
   Matrix t() const { return {data, columns, rows, stride, !transposed, batch_stride}; }
+
+  bool moves_in_packs(DType dtype) const {
+    const int width = pack_width(dtype, dtype);
+    return is_aligned(data) && stride % width == 0 && (transposed ? rows : columns) % width == 0;
+  }
 };
 
 struct GemmOptions {

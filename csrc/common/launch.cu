@@ -33,7 +33,8 @@ void lift_limits(const void* kernel, const char* name) {
 
 void require_resident(const void* kernel, const char* name, const LaunchShape& shape, int sm_count) {
   int per_sm;
-  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&per_sm, kernel, shape.block, shape.shared_bytes), name);
+  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&per_sm, kernel, shape.block, shape.shared_bytes),
+        name);
   if (shape.grid > per_sm * sm_count) throw NotResident(name);
 }
 
@@ -57,13 +58,17 @@ void launch_untyped(Context& context, const char* name, const void* kernel, cons
     require_resident(kernel, name, shape, context.device.sm_count);
     attributes[count].id = cudaLaunchAttributeCooperative;
     attributes[count++].val.cooperative = 1;
-  } else if (context.device.capability >= kClusterCapability && !getenv("PO_NO_PDL")) {
+  } else if (context.device.capability >= kClusterCapability) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
 
-  const cudaLaunchConfig_t config{
-      unsigned(shape.grid), unsigned(shape.block), size_t(shape.shared_bytes), context.stream, attributes, count};
+  const cudaLaunchConfig_t config{unsigned(shape.grid),
+                                  unsigned(shape.block),
+                                  size_t(shape.shared_bytes),
+                                  context.stream,
+                                  attributes,
+                                  count};
   const cudaError_t status = cudaLaunchKernelExC(&config, kernel, arguments);
   if (status == cudaErrorCooperativeLaunchTooLarge) {  // MPS can lend fewer SMs than the card reports
     cudaGetLastError();

@@ -122,7 +122,8 @@ __device__ Pack<T, kWidth> load_unaligned_pack(const T* source) {
 #pragma unroll
     for (int distance = kWords / 2; distance > 0; distance /= 2) {
 #pragma unroll
-      for (int i = 0; i < kWords + distance; ++i) words[i] = skipped & 4 * distance ? words[i + distance] : words[i];
+      for (int i = 0; i < kWords + distance; ++i)
+        words[i] = skipped & 4 * distance ? words[i + distance] : words[i];
     }
     std::array<uint32_t, kWords> shifted;
 #pragma unroll

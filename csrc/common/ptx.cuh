@@ -68,9 +68,30 @@ class PinnedShared {
   char* pointer_;
 };
 
+// A store under a predicate. From an `if` the compiler makes a branch, which stalls a lone warp for longer
+// than the store takes, and stops it from overlapping the code on either side.
+template <class Value>
+__device__ void store_if(bool condition, void* global, const Value& value) {
+#define PADDLE_OPS_STORE_IF(store, ...)                                                                 \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global." store "; }" ::"r"(int(condition)), \
+               "l"(global), __VA_ARGS__)
+  const auto& words = value.words;
+  if constexpr (sizeof(Value) == 2) {
+    PADDLE_OPS_STORE_IF("b16 [%1], %2", "h"(words[0]));
+  } else if constexpr (sizeof(Value) == 4) {
+    PADDLE_OPS_STORE_IF("b32 [%1], %2", "r"(words[0]));
+  } else if constexpr (sizeof(Value) == 8) {
+    PADDLE_OPS_STORE_IF("v2.b32 [%1], {%2, %3}", "r"(words[0]), "r"(words[1]));
+  } else {
+    PADDLE_OPS_STORE_IF("v4.b32 [%1], {%2, %3, %4, %5}", "r"(words[0]), "r"(words[1]), "r"(words[2]),
+                        "r"(words[3]));
+  }
+#undef PADDLE_OPS_STORE_IF
+}
+
 // ---- Copies from global to shared memory that hold no register while in flight.
 
-// Reads only the first `readable` bytes of the source; the rest of the destination is unspecified.
+// Reads only the first `readable` bytes of the source; the rest of the destination becomes zero.
 template <int kBytes>
 __device__ void copy_async(void* shared, const void* global, int readable = kBytes) {
 #if __CUDA_ARCH__ >= 800
@@ -90,6 +111,7 @@ __device__ void copy_async(void* shared, const void* global, int readable = kByt
   if (readable == kBytes) {
     *static_cast<Bytes*>(shared) = *static_cast<const Bytes*>(global);
   } else {
+    *static_cast<Bytes*>(shared) = {};
     memcpy(shared, global, readable);
   }
 #endif
@@ -111,20 +133,21 @@ __device__ void await_copies() {
 
 // ---- Clusters.
 
-__device__ inline void cluster_arrive() { PADDLE_OPS_SM90_ASM("barrier.cluster.arrive.relaxed;" ::: "memory"); }
-__device__ inline void cluster_wait() { PADDLE_OPS_SM90_ASM("barrier.cluster.wait;" ::: "memory"); }
+__device__ inline void cluster_arrive() {
+  PADDLE_OPS_SM90_ASM("barrier.cluster.arrive.relaxed;" :: : "memory");
+}
+__device__ inline void cluster_wait() { PADDLE_OPS_SM90_ASM("barrier.cluster.wait;" :: : "memory"); }
 
 __device__ inline void cluster_sync() {
-  PADDLE_OPS_SM90_ASM("barrier.cluster.arrive;" ::: "memory");
+  PADDLE_OPS_SM90_ASM("barrier.cluster.arrive;" :: : "memory");
   cluster_wait();
 }
 
 // Where the same shared variable lives in another block of the cluster.
 __device__ inline uint32_t peer_address(const void* shared, int rank) {
   uint32_t address = 0;
-  PADDLE_OPS_SM90_ASM("mapa.shared::cluster.u32 %0, %1, %2;"
-                      : "=r"(address)
-                      : "r"(shared_address(shared)), "r"(rank));
+  PADDLE_OPS_SM90_ASM("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(shared)),
+                      "r"(rank));
   return address;
 }
 
@@ -135,14 +158,13 @@ class Mailbox {
   // By one thread, with a cluster barrier before any peer sends.
   __device__ void open() {
     PADDLE_OPS_SM90_ASM("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(this)) : "memory");
-    PADDLE_OPS_SM90_ASM("fence.mbarrier_init.release.cluster;" ::: "memory");
+    PADDLE_OPS_SM90_ASM("fence.mbarrier_init.release.cluster;" :: : "memory");
   }
 
   // By one thread, once a delivery, before or after its bytes arrive.
   __device__ void expect(int bytes) {
     PADDLE_OPS_SM90_ASM("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
-                        "r"(bytes)
-                        : "memory");
+                        "r"(bytes) : "memory");
   }
 
   // Writes `value` to block `rank`'s copy of `slot`, and credits that block's copy of this mailbox.
@@ -154,21 +176,19 @@ class Mailbox {
     [[maybe_unused]] const uint32_t to = peer_address(slot, rank), mailbox = peer_address(this, rank);
     if constexpr (kWords == 4) {
       PADDLE_OPS_SM90_ASM(
-          "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(to),
-          "r"(mailbox), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
-          : "memory");
+          "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(
+              to),
+          "r"(mailbox), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
     } else if constexpr (kWords == 2) {
       PADDLE_OPS_SM90_ASM(
           "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%2, %3}, [%1];" ::"r"(to),
-          "r"(mailbox), "r"(words[0]), "r"(words[1])
-          : "memory");
+          "r"(mailbox), "r"(words[0]), "r"(words[1]) : "memory");
     } else {
 #pragma unroll
       for (int i = 0; i < kWords; ++i) {
         PADDLE_OPS_SM90_ASM(
             "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %2, [%1];" ::"r"(to + 4 * i),
-            "r"(mailbox), "r"(words[i])
-            : "memory");
+            "r"(mailbox), "r"(words[i]) : "memory");
       }
     }
   }
@@ -200,11 +220,12 @@ __device__ inline uint32_t round_to_tf32(float value) {
 // sums[16 x 8] += a[16 x 32 bytes] @ b[32 bytes x 8], for a warp. T is half, bfloat16, or float for TF32.
 template <class T>
 __device__ void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-#define PADDLE_OPS_MMA(shape, type)                                                                 \
-  PADDLE_OPS_SM80_ASM("mma.sync.aligned." shape ".row.col.f32." type "." type                       \
-                      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"        \
-                      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                  \
-                      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+#define PADDLE_OPS_MMA(shape, type)                                                                      \
+  PADDLE_OPS_SM80_ASM(                                                                                   \
+      "mma.sync.aligned." shape ".row.col.f32." type "." type                                            \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" : "+f"(sums[0]),            \
+      "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), \
+      "r"(b1))
   if constexpr (std::is_same_v<T, half>) {
     PADDLE_OPS_MMA("m16n8k16", "f16");
   } else if constexpr (std::is_same_v<T, bfloat16>) {

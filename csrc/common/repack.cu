@@ -22,12 +22,14 @@ __global__ void __launch_bounds__(kThreads) repack(const __grid_constant__ Jobs 
   while (blockIdx.x >= all.first_block[index + 1]) ++index;
   const Repacker::Job& job = all.jobs[index];
   const int64_t thread = (blockIdx.x - all.first_block[index]) * kThreads + threadIdx.x;
-  const int64_t spacing = ceil_div(job.sizes[2], kInFlight), run = thread / spacing, first = thread - run * spacing;
+  const int64_t spacing = ceil_div(job.sizes[2], kInFlight), run = thread / spacing,
+                first = thread - run * spacing;
   const int64_t outer = run / job.sizes[1], middle = run - outer * job.sizes[1];
   await_previous_kernel();
   if (outer >= job.sizes[0]) return;
 
-  const T* source = static_cast<const T*>(job.source) + outer * job.source_strides[0] + middle * job.source_strides[1];
+  const T* source =
+      static_cast<const T*>(job.source) + outer * job.source_strides[0] + middle * job.source_strides[1];
   const bool inside = outer < job.source_sizes[0] && middle < job.source_sizes[1];
   T loaded[kInFlight] = {};
 #pragma unroll
@@ -49,7 +51,12 @@ void* Repacker::allocate(const Extents& sizes) {
 }
 
 void Repacker::resize(const void* source, const Extents& from, void* destination, const Extents& to) {
-  if (source && destination) jobs_.at(count_++) = {source, destination, from, {from[1] * from[2], from[2], 1}, to};
+  if (source && destination)
+    jobs_.at(count_++) = {source, destination, from, {from[1] * from[2], from[2], 1}, to};
+}
+
+void Repacker::repeat(const void* row, void* destination, int64_t rows, int64_t columns) {
+  jobs_.at(count_++) = {row, destination, {1, rows, columns}, {0, 0, 1}, {1, rows, columns}};
 }
 
 const void* Repacker::resized(const void* source, const Extents& from, const Extents& to) {
@@ -76,7 +83,8 @@ void Repacker::run() {
   Jobs all{jobs_};
   for (int i = 0; i < count_; ++i) {
     const Extents& sizes = jobs_[i].sizes;
-    all.first_block[i + 1] = all.first_block[i] + ceil_div(sizes[0] * sizes[1] * ceil_div(sizes[2], kInFlight), kThreads);
+    all.first_block[i + 1] =
+        all.first_block[i] + ceil_div(sizes[0] * sizes[1] * ceil_div(sizes[2], kInFlight), kThreads);
   }
   with_constant<2, 4, 8>(size_of(dtype_), [&]<int kBytes>() {
     launch(context_, "repack", repack<Bits<kBytes>>, {all.first_block[count_], kThreads}, all);

@@ -1,4 +1,4 @@
-// Copies that pad with zeros, crop or transpose, so that kernels and GEMMs meet aligned operands.
+// Copies that pad with zeros, crop, repeat or transpose, to give kernels and GEMMs the operands they want.
 #pragma once
 
 #include <array>
@@ -25,6 +25,9 @@ class Repacker {
 
   // From a contiguous array of sizes `from` to one of sizes `to`. A null array is skipped.
   void resize(const void* source, const Extents& from, void* destination, const Extents& to);
+
+  // One row into every row of a matrix.
+  void repeat(const void* row, void* destination, int64_t rows, int64_t columns);
 
   // These return scratch memory, or null for null. `resized` returns the source if it already has the sizes.
   const void* resized(const void* source, const Extents& from, const Extents& to);

@@ -51,7 +51,9 @@ class RowSlice {
 
   // Places count elements from the start of the slice's first pack.
   __device__ int place(int pack) const { return (pack * plan_.lanes + lane) * kWidth; }
-  __device__ bool holds(int pack, int element) const { return unsigned(place(pack) - begin_ + element) < size(); }
+  __device__ bool holds(int pack, int element) const {
+    return unsigned(place(pack) - begin_ + element) < size();
+  }
   __device__ bool is_empty(int pack) const { return place(pack) >= end_; }
   // For a pack that is not empty.
   __device__ bool is_cut(int pack) const {
@@ -105,9 +107,10 @@ class RowSlice {
     auto elements = Pack<T, kWidth>::filled(narrow<T>(if_absent));
     if (!vector || is_empty(pack)) return elements;
     const int64_t first = first_column_ + place(pack);
-    if constexpr (!kRagged) return load_pack<kWidth>(vector + first);
-    if constexpr (sizeof(elements) <= kPackBytes) {
-      if (first >= 0 && first + 2 * kWidth <= plan_.matrix.columns) return load_unaligned_pack<kWidth>(vector + first);
+    if (!kRagged) return load_pack<kWidth>(vector + first);
+    if constexpr (kRagged && sizeof(elements) <= kPackBytes) {
+      if (first >= 0 && first + 2 * kWidth <= plan_.matrix.columns)
+        return load_unaligned_pack<kWidth>(vector + first);
     }
 #pragma unroll
     for (int e = 0; e < kWidth; ++e) {

@@ -46,7 +46,8 @@ struct LaneGroup {
 // Runs of `lanes` threads in a block.
 class ThreadGroup {
  public:
-  __device__ explicit ThreadGroup(int lanes, int run_in_block = 0) : lanes_(lanes), first_warp_(run_in_block * (lanes / kWarpSize)) {}
+  __device__ explicit ThreadGroup(int lanes, int run_in_block = 0)
+      : lanes_(lanes), first_warp_(run_in_block * (lanes / kWarpSize)) {}
 
   template <class Real>
   __device__ Real max(Real value) {
@@ -65,7 +66,8 @@ class ThreadGroup {
 
  private:
   template <class Real, size_t kCount, class Operation>
-  __device__ std::array<Real, kCount> reduce(std::array<Real, kCount> values, Real identity, Operation operation) {
+  __device__ std::array<Real, kCount> reduce(std::array<Real, kCount> values, Real identity,
+                                             Operation operation) {
     values = LaneGroup{lanes_}.reduce(values, operation);
     if (lanes_ <= kWarpSize) return values;
 
@@ -80,7 +82,8 @@ class ThreadGroup {
       values = parts[0];
 #pragma unroll
       for (int other = 1; other < kFewWarps; ++other) {
-        for (int i = 0; i < kCount; ++i) values[i] = operation(values[i], other < warps ? parts[other][i] : identity);
+        for (int i = 0; i < kCount; ++i)
+          values[i] = operation(values[i], other < warps ? parts[other][i] : identity);
       }
       return values;
     }
@@ -168,7 +171,10 @@ __global__ void combine_slices(const Summary* of_slices, int slices, Summary* of
   Summary total = Summary::empty();
   for (int first = 0; first < slices; first += blockDim.x - 1) {
     const int slice = first + int(threadIdx.x) - 1;
-    total = Summary::combine(threadIdx.x == 0 ? total : slice < slices ? parts[slice] : Summary::empty(), block);
+    total = Summary::combine(threadIdx.x == 0 ? total
+                             : slice < slices ? parts[slice]
+                                              : Summary::empty(),
+                             block);
   }
   if (threadIdx.x == 0) of_rows[blockIdx.x] = total;
 }
@@ -182,7 +188,8 @@ struct RowKernelNames {
 
 template <class Params, class Summary>
 void launch_rows(Context& context, const RowKernelNames& names,
-                 void (*kernel)(Params, RowPlan, Summaries<Summary>), const RowPlan& plan, const Params& params) {
+                 void (*kernel)(Params, RowPlan, Summaries<Summary>), const RowPlan& plan,
+                 const Params& params) {
   if (plan.strategy != RowStrategy::TwoPass) {
     const char* name = plan.strategy == RowStrategy::Warp    ? names.warp
                        : plan.strategy == RowStrategy::Block ? names.block
@@ -194,7 +201,8 @@ void launch_rows(Context& context, const RowKernelNames& names,
   Summary* of_slices = of_rows + rows;
   const int threads = std::min(1024, round_up(plan.slices + 1, kWarpSize));
   launch(context, names.two_pass, kernel, plan.shape, params, plan, {.of_slices = of_slices});
-  launch(context, "combine_slices", combine_slices<Summary>, {rows, threads}, of_slices, plan.slices, of_rows);
+  launch(context, "combine_slices", combine_slices<Summary>, {rows, threads}, of_slices, plan.slices,
+         of_rows);
   launch(context, names.two_pass, kernel, plan.shape, params, plan, {.of_rows = of_rows});
 }
 

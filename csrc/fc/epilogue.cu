@@ -10,10 +10,9 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kInFlight = 2;
 
-template <class T, int kWidth>
-__global__ void __launch_bounds__(kThreads) epilogue(ForwardParams params) {
-  const int64_t columns = params.problem.columns(), count = params.problem.rows() * columns;
-  T* sums = static_cast<T*>(params.preactivation ? params.preactivation : params.output);
+template <class T, int kWidth = kPackWidth<T>>
+__global__ void __launch_bounds__(kThreads)
+    epilogue(const T* sums, T* output, int64_t count, Activation activation) {
   const int64_t first = (int64_t(blockIdx.x) * kThreads * kInFlight + threadIdx.x) * kWidth;
   await_previous_kernel();
 
@@ -21,20 +20,17 @@ __global__ void __launch_bounds__(kThreads) epilogue(ForwardParams params) {
 #pragma unroll
   for (int i = 0; i < kInFlight; ++i) {
     const int64_t at = first + i * kThreads * kWidth;
-    if (at < count) loaded[i] = load_pack<kWidth>(sums + at);
+    if (at + kWidth <= count) loaded[i] = load_pack<kWidth>(sums + at);
   }
 #pragma unroll
   for (int i = 0; i < kInFlight; ++i) {
     const int64_t at = first + i * kThreads * kWidth;
-    if (at >= count) return;
-    auto values = widen(loaded[i]);
-    if (params.bias) {
-      const auto bias = load_values<kWidth>(static_cast<const T*>(params.bias) + at % columns);
-      for (int e = 0; e < kWidth; ++e) values[e] += bias[e];
-      if (params.preactivation) store_values(sums + at, values);
-    }
-    store_values(static_cast<T*>(params.output) + at, activate(params.problem.activation, values));
+    if (at + kWidth <= count) store_values(output + at, activate(activation, widen(loaded[i])));
   }
+
+  const int64_t tail = count / kWidth * kWidth + threadIdx.x;
+  if (blockIdx.x == 0 && tail < count)
+    store_values(output + tail, activate(activation, load_values<1>(sums + tail)));
 }
 
 template <class T, int kWidth>
@@ -69,14 +65,12 @@ struct ActivationGradient {
 }  // namespace
 
 void run_epilogue(Context& context, const ForwardParams& params) {
-  const int64_t columns = params.problem.columns(), count = params.problem.rows() * columns;
+  const int64_t count = params.problem.rows() * params.problem.columns();
   with_float_type(params.problem.dtype, [&]<class T>() {
-    // Without a bias, a pack may straddle rows.
-    const bool packed = (params.bias ? columns : count) % kPackWidth<T> == 0;
-    with_constant<1, kPackWidth<T>>(packed ? kPackWidth<T> : 1, [&]<int kWidth>() {
-      const LaunchShape shape{ceil_div(count, kThreads * kInFlight * kWidth), kThreads};
-      launch(context, "fc_epilogue", epilogue<T, kWidth>, shape, params);
-    });
+    const T* sums = static_cast<const T*>(params.preactivation ? params.preactivation : params.output);
+    const LaunchShape shape{ceil_div(count, kThreads * kInFlight * kPackWidth<T>), kThreads};
+    launch(context, "fc_epilogue", epilogue<T>, shape, sums, static_cast<T*>(params.output), count,
+           params.problem.activation);
   });
 }
 

@@ -31,7 +31,7 @@ struct ForwardParams {
 struct BackwardParams {
   Problem problem;
   const void* grad_output;
-  const void* saved;  // the preactivation if `slope_needs_input`, or else the output
+  const void* saved;                           // the preactivation if `slope_needs_input`, or else the output
   void *grad_input, *grad_weight, *grad_bias;  // each may be null
   bool grad_weight_transposed;                 // stored [N, K] instead of [K, N]
 };
@@ -45,8 +45,9 @@ enum class Strategy {
   Gemm,          // cuBLAS
 };
 
-// Beyond these, arithmetic and not the weight's bytes sets the time, and cuBLAS has tensor cores.
-constexpr int max_few_rows(int element_size) { return element_size == 2 ? 4 : 8; }
+// Beyond these, arithmetic sets the time and cuBLAS has tensor cores: at K = N = 4096 in bf16, 4 rows take
+// 17 us against its 14. In float32 it has none, and 8 rows take 32 us against its 48.
+constexpr int max_few_rows(int element_size) { return element_size == 2 ? 2 : 8; }
 constexpr int kDotThreads = 128;
 constexpr int kDotOutputs = 2;  // of a team, so that each load of the input serves several
 constexpr int kScaleThreads = 512;
@@ -62,7 +63,7 @@ struct Plan {
 Plan plan_forward(const Problem& problem, const DeviceLimits& device);
 void run_few_rows(Context& context, const ForwardParams& params, const Plan& plan);
 
-// Adds the bias, if any, and activates. It reads the preactivation if there is one, or else the output.
+// Activates the preactivation if there is one, or else the output in place.
 void run_epilogue(Context& context, const ForwardParams& params);
 // Writes the gradient before the activation to `grad_sums`, and the bias's if wanted, in one pass.
 void run_epilogue_backward(Context& context, const BackwardParams& params, void* grad_sums);

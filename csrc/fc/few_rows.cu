@@ -89,8 +89,8 @@ __global__ void __launch_bounds__(kScaleThreads) few_rows_scale(ForwardParams pa
   const Problem& problem = params.problem;
   const int lane = threadIdx.x % lanes, step = kScaleThreads / lanes;
   const int64_t first_column = int64_t(blockIdx.x) * lanes * kWidth;
-  const T* weights =
-      static_cast<const T*>(problem.weight.data) + min(first_column + lane * kWidth, problem.columns() - kWidth);
+  const T* weights = static_cast<const T*>(problem.weight.data) +
+                     min(first_column + lane * kWidth, problem.columns() - kWidth);
   await_previous_kernel();
 
   Real sums[kRows][kWidth] = {};
@@ -135,12 +135,14 @@ __global__ void __launch_bounds__(kScaleThreads) few_rows_scale(ForwardParams pa
 
 void run_few_rows(Context& context, const ForwardParams& params, const Plan& plan) {
   with_float_type(params.problem.dtype, [&]<class T>() {
-    with_constant<1, 2, 4, max_few_rows(sizeof(T))>(plan.rows, [&]<int kRows>() {
+    constexpr int kMostRows = max_few_rows(sizeof(T));
+    with_constant<1, 2, std::min(4, kMostRows), kMostRows>(plan.rows, [&]<int kRows>() {
       with_constant<1, kPackWidth<T>>(plan.width, [&]<int kWidth>() {
         if (plan.strategy == Strategy::FewRowsDot) {
           launch(context, "fc_few_rows_dot", few_rows_dot<T, kRows, kWidth>, plan.shape, params, plan.lanes);
         } else {
-          launch(context, "fc_few_rows_scale", few_rows_scale<T, kRows, kWidth>, plan.shape, params, plan.lanes);
+          launch(context, "fc_few_rows_scale", few_rows_scale<T, kRows, kWidth>, plan.shape, params,
+                 plan.lanes);
         }
       });
     });

@@ -15,7 +15,9 @@ struct Gates {
   int hidden;
   bool update_first;
 
-  __device__ int offset(int gate) const { return (gate < kCandidate && update_first ? 1 - gate : gate) * hidden; }
+  __device__ int offset(int gate) const {
+    return (gate < kCandidate && update_first ? 1 - gate : gate) * hidden;
+  }
 };
 
 __device__ inline Gates gates_of(const Layer& layer) { return {layer.hidden, layer.cell.update_first}; }
@@ -94,7 +96,9 @@ struct Biases {
 
   __device__ Biases(const Layer& layer, int direction, int unit) {
     const Parameters<const void*>& parameters = layer.parameters[direction];
-    const auto of = [&](const void* bias, int gate) { return load_or_zero<T, kWidth>(bias, gates_of(layer).offset(gate) + unit); };
+    const auto of = [&](const void* bias, int gate) {
+      return load_or_zero<T, kWidth>(bias, gates_of(layer).offset(gate) + unit);
+    };
     reset = of(parameters.bias_ih, kReset) + of(parameters.bias_hh, kReset);
     update = of(parameters.bias_ih, kUpdate) + of(parameters.bias_hh, kUpdate);
     candidate = of(parameters.bias_ih, kCandidate);
@@ -104,8 +108,10 @@ struct Biases {
 
 // Both gates under one branch, so that their latencies overlap.
 template <class Real, size_t kWidth>
-__device__ void activate_gates(const Cell& cell, std::array<Real, kWidth>& reset, std::array<Real, kWidth>& update) {
-  const auto both = activate_simple(cell.gate_activation, bit_cast<std::array<Real, 2 * kWidth>>(std::array{reset, update}));
+__device__ void activate_gates(const Cell& cell, std::array<Real, kWidth>& reset,
+                               std::array<Real, kWidth>& update) {
+  const auto both = activate_simple(cell.gate_activation,
+                                    bit_cast<std::array<Real, 2 * kWidth>>(std::array{reset, update}));
   for (int i = 0; i < kWidth; ++i) reset[i] = both[i], update[i] = both[kWidth + i];
 }
 
@@ -130,7 +136,8 @@ template <class Units>
 struct BlendGradients {
   Units update, candidate, state;
 
-  __device__ BlendGradients(const Cell& cell, const Units& grad, const Units& z, const Units& n, const Units& h) {
+  __device__ BlendGradients(const Cell& cell, const Units& grad, const Units& z, const Units& n,
+                            const Units& h) {
     for (int i = 0; i < grad.size(); ++i) {
       const auto weighed = grad[i] * z[i], rest = grad[i] * (1 - z[i]);
       state[i] = cell.update_keeps_state ? weighed : rest;
@@ -141,15 +148,6 @@ struct BlendGradients {
     candidate = through_activation(cell.activation, candidate, n);
   }
 };
-
-// Runs `body(cell)`. Under one branch the usual activations are constants, and their own branches vanish.
-template <class Body>
-__device__ void with_usual_activations_known(Cell cell, Body body) {
-  if (__builtin_expect(cell.activation != Activation::Tanh || cell.gate_activation != Activation::Sigmoid, false)) {
-    return body(cell);
-  }
-  body(Cell{cell.reset_after, cell.update_first, cell.update_keeps_state, Activation::Tanh, Activation::Sigmoid});
-}
 
 // Stores one value for each Gate in a row of a [rows, D, kSavedGates, H] array.
 template <class T, class Units>

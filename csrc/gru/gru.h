@@ -29,8 +29,8 @@ struct Sequences {
 
 template <class Pointer>
 struct Parameters {
-  Pointer weight_ih;  // [3H, input_size]; null if the input is already projected
-  Pointer weight_hh;  // [3H, H]
+  Pointer weight_ih;         // [3H, input_size]; null if the input is already projected
+  Pointer weight_hh;         // [3H, H]
   Pointer bias_ih, bias_hh;  // [3H] each, or null
 };
 

@@ -9,21 +9,28 @@
 
 namespace paddle_ops::gru {
 
-// Each step reads the current stage, refills it for the step kStages later, and turns the ring.
+// Each step refills the current stage for a later step, and turns the ring: the oldest stage becomes current.
 template <class T, int kWidth, RingShape kShape>
 class InputRing {
  public:
   static constexpr int kStages = kShape.stages;
 
-  __device__ explicit InputRing(char* memory) : own_(memory + threadIdx.x * kShape.thread_bytes()) {}
+  __device__ InputRing(char* memory, int owner) : own_(memory + owner * kShape.thread_bytes()) {}
 
   __device__ void await() const { await_copies<kStages - 1>(); }
 
-  __device__ Values<T, kWidth> read(int value) const { return load_values<kWidth>(slot<T>(value) + half_of_word()); }
+  __device__ Values<T, kWidth> read(int value) const {
+    return load_values<kWidth>(slot<T>(value) + half_of_word());
+  }
   __device__ bool flag() const { return *slot<int32_t>(kShape.values); }
 
-  __device__ void fetch(int value, const T* source) { copy_async<kShape.slot_bytes>(slot<T>(value), source - half_of_word()); }
-  __device__ void fetch_flag(const int32_t* source) { copy_async<4>(slot<int32_t>(kShape.values), source); }
+  // What is not `wanted` is not touched, and reads as zero.
+  __device__ void fetch(int value, const T* source, bool wanted) {
+    copy_async<kShape.slot_bytes>(slot<T>(value), source - half_of_word(), wanted ? kShape.slot_bytes : 0);
+  }
+  __device__ void fetch_flag(const int32_t* source, bool wanted) {
+    copy_async<4>(slot<int32_t>(kShape.values), source, wanted ? 4 : 0);
+  }
 
   __device__ void turn() {
     commit_copies();

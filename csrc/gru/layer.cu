@@ -13,11 +13,13 @@ namespace {
 // Some of the H-wide blocks in one direction of a [rows, D, blocks, H] array.
 Matrix blocks_of(const Layer& layer, const void* data, int blocks, int direction, int first, int count) {
   const int64_t hidden = layer.hidden;
-  return {advance(data, layer.dtype, (direction * blocks + first) * hidden), layer.sequences.rows, count * hidden,
-          layer.directions * blocks * hidden};
+  return {advance(data, layer.dtype, (direction * blocks + first) * hidden), layer.sequences.rows,
+          count * hidden, layer.directions * blocks * hidden};
 }
 
-Matrix input_of(const Layer& layer) { return {layer.input, layer.sequences.rows, layer.input_size, layer.input_size}; }
+Matrix input_of(const Layer& layer) {
+  return {layer.input, layer.sequences.rows, layer.input_size, layer.input_size};
+}
 
 Matrix weight_ih_of(const Layer& layer, int direction) {
   return {layer.parameters[direction].weight_ih, 3 * layer.hidden, layer.input_size, layer.input_size};
@@ -33,14 +35,16 @@ void* allocate_rows(Context& context, const Layer& layer, int blocks, bool zero_
 
 // result = a^T @ b. A small result over many rows would keep few SMs busy, so the rows are cut into a batch
 // of GEMMs, and `folds` gets the job of adding those.
-void reduce_rows(Context& context, const Layer& layer, Matrix a, Matrix b, void* result, std::vector<FoldJob>& folds) {
+void reduce_rows(Context& context, const Layer& layer, Matrix a, Matrix b, void* result,
+                 std::vector<FoldJob>& folds) {
   constexpr int kTile = 128, kMinRowsPerPart = 512;
   const int64_t rows = a.rows, size = a.columns * b.columns;
   if (size == 0) return;
   const int64_t tiles = ceil_div(a.columns, kTile) * ceil_div(b.columns, kTile);
   const int64_t wanted_parts = std::min(rows / kMinRowsPerPart, context.device.sm_count / tiles);
   GemmOptions options{layer.dtype, layer.allow_tf32};
-  if (wanted_parts < 4) return multiply(context, a.t(), b, {result, a.columns, b.columns, b.columns}, options);
+  if (wanted_parts < 4)
+    return multiply(context, a.t(), b, {result, a.columns, b.columns, b.columns}, options);
 
   const int64_t part_rows = ceil_div(rows, wanted_parts), whole_parts = rows / part_rows;
   const int64_t parts = ceil_div(rows, part_rows);
@@ -48,12 +52,17 @@ void reduce_rows(Context& context, const Layer& layer, Matrix a, Matrix b, void*
   void* partials = context.scratch(parts * size * size_of(real));
   const auto run = [&](int64_t first_part, int batches, int64_t count) {
     const auto part_of = [&](const Matrix& matrix) {
-      return Matrix{advance(matrix.data, layer.dtype, first_part * part_rows * matrix.stride), count, matrix.columns,
-                    matrix.stride, false, part_rows * matrix.stride};
+      return Matrix{advance(matrix.data, layer.dtype, first_part * part_rows * matrix.stride),
+                    count,
+                    matrix.columns,
+                    matrix.stride,
+                    false,
+                    part_rows * matrix.stride};
     };
     options.wide_result = true;
     options.batches = batches;
-    const Matrix sums{advance(partials, real, first_part * size), a.columns, b.columns, b.columns, false, size};
+    const Matrix sums{
+        advance(partials, real, first_part * size), a.columns, b.columns, b.columns, false, size};
     multiply(context, part_of(a).t(), part_of(b), sums, options);
   };
   run(0, whole_parts, part_rows);
@@ -103,7 +112,8 @@ void form_input_gradient(Context& context, const BackwardRecurrence& params) {
   const int64_t rows = layer.sequences.rows;
   if (layer.projected) {
     Repacker repacker(context, layer.dtype);
-    repacker.resize(params.grad_gates, {rows, kSavedGates, layer.hidden}, params.grad_input, {rows, 3, layer.hidden});
+    repacker.resize(params.grad_gates, {rows, kSavedGates, layer.hidden}, params.grad_input,
+                    {rows, 3, layer.hidden});
     return repacker.run();
   }
   for (int d = 0; d < layer.directions; ++d) {
@@ -129,7 +139,8 @@ void forward_aligned(Context& context, const ForwardParams& params) {
     }
   }
   if (layer.sequences.lengths) {
-    context.zero(params.output, layer.sequences.rows * layer.directions * layer.hidden * size_of(layer.dtype));
+    context.zero(params.output,
+                 layer.sequences.rows * layer.directions * layer.hidden * size_of(layer.dtype));
   }
   run_recurrence(context, recurrence);
 }

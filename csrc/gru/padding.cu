@@ -49,7 +49,8 @@ Layer pad(Repacker& before, const Layer& layer) {
 
 void forward(Context& context, const ForwardParams& params) {
   if (params.layer.sequences.batch == 0) {
-    return context.zero(params.output, params.layer.sequences.rows * params.layer.hidden * size_of(params.layer.dtype));
+    return context.zero(params.output,
+                        params.layer.sequences.rows * params.layer.hidden * size_of(params.layer.dtype));
   }
   if (suits_single_step(params.layer, context.device) && context.plan_rank == 0) {
     return run_single_step(context, params);
@@ -76,7 +77,8 @@ void backward(Context& context, const BackwardParams& params) {
                         after.staged_for(params.grad_input, whole.input, given.input),
                         after.staged_for(params.grad_initial_state, whole.state, given.state)};
   for (int d = 0; d < layer.directions; ++d) {
-    padded.grads[d] = convert_each(params.grads[d], whole, given, [&](auto... job) { return after.staged_for(job...); });
+    padded.grads[d] =
+        convert_each(params.grads[d], whole, given, [&](auto... job) { return after.staged_for(job...); });
   }
   before.run();
   backward_aligned(context, padded);

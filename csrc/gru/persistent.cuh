@@ -6,7 +6,8 @@
 // reset-before cell takes two such exchanges a step. A tile stops at its longest sequence. H is limited by
 // the card's registers.
 //
-// A step is one warp's chain of dependent instructions, at about three cycles each: every one counts.
+// A step is one warp's chain of dependent instructions, at about three cycles each and twenty a
+// branch. So steps past a sequence's end run too, under predicates, and options are decided outside the loop.
 #pragma once
 
 #include "common/launch.cuh"
@@ -54,164 +55,195 @@ struct Seat {
     return static_cast<T*>(array) + unit + uint64_t(index) * unsigned(blocks * layer.hidden);
   }
 
-  __device__ int64_t in_states(const Layer& layer) const { return state_offset(layer, direction, sequence, unit); }
+  __device__ int64_t in_states(const Layer& layer) const {
+    return state_offset(layer, direction, sequence, unit);
+  }
 };
 
+// What the loop over steps would otherwise branch on.
+struct Options {
+  Cell cell;
+  const int32_t* resets;
+  Strategy strategy;
+};
+
+// Runs `loop(options)`. The usual options each get a copy of the loop, in which they are constants.
+template <class Matrix, class Loop>
+__device__ void with_options_known(const Layer& layer, const Plan& plan, Loop loop) {
+  const Cell& cell = layer.cell;
+  const bool usual = cell.activation == Activation::Tanh && cell.gate_activation == Activation::Sigmoid &&
+                     !layer.sequences.resets;
+  const Cell known{cell.reset_after, cell.update_first, cell.update_keeps_state, Activation::Tanh,
+                   Activation::Sigmoid};
+  if (!usual || plan.strategy == Strategy::Grid)
+    return loop(Options{cell, layer.sequences.resets, plan.strategy});
+  if (Matrix::kIsTeam && plan.strategy == Strategy::Cluster)
+    return loop(Options{known, nullptr, Strategy::Cluster});
+  loop(Options{known, nullptr, Strategy::Block});
+}
+
+template <class T, class Units>
+__device__ void store_gates_if(bool condition, const Gates& gates, T* row,
+                               const std::array<Units, kSavedGates>& values) {
+#pragma unroll
+  for (int gate = 0; gate < kSavedGates; ++gate)
+    store_if(condition, row + gates.offset(gate), narrow<T>(values[gate]));
+}
+
+template <class Units>
+__device__ Units choose(bool condition, Units if_true, const Units& if_false) {
+  for (int i = 0; i < if_true.size(); ++i) if_true[i] = condition ? if_true[i] : if_false[i];
+  return if_true;
+}
+
 template <class T, bool kResetAfter, class Matrix, class Ring>
-__device__ void run_tile(const ForwardRecurrence& params, const Seat& seat, Matrix& matrix, Ring& ring) {
+__device__ void run_tile(const ForwardRecurrence& params, const Plan& plan, const Seat& seat, Matrix& matrix,
+                         Ring& ring) {
   using Units = typename Matrix::Units;
   constexpr int kWidth = Matrix::kWidth;
   const Layer& layer = params.layer;
-  const int32_t* resets = layer.sequences.resets;
 
   // A step's flag says whether the state is reset after it.
-  const auto prefetch = [&](int step) {
-    if (seat.has(step)) {
-      const T* row = seat.in_rows<const T>(params.projected, layer, step, params.projected_gates);
-      for (int gate = 0; gate < 3; ++gate) ring.fetch(gate, row + seat.gates.offset(gate));
-      if (resets && seat.has(step + 1)) ring.fetch_flag(resets + seat.row(step + 1));
-    }
+  const auto prefetch = [&](int step, const int32_t* resets) {
+    const T* row = seat.in_rows<const T>(params.projected, layer, step, params.projected_gates);
+    for (int gate = 0; gate < 3; ++gate) ring.fetch(gate, row + seat.gates.offset(gate), seat.has(step));
+    if (resets) ring.fetch_flag(resets + seat.row(step + 1), seat.has(step + 1));
     ring.turn();
   };
 #pragma unroll 1
-  for (int step = 0; step < Ring::kStages; ++step) prefetch(step);
+  for (int step = 0; step < Ring::kStages - 1 && matrix.in_owner_warp(); ++step)
+    prefetch(step, layer.sequences.resets);
 
   Units state{}, candidate_bias{};
   if (seat.taken) {
     const Biases<T, kWidth> biases(layer, seat.direction, seat.unit);
     matrix.set_biases({biases.reset, biases.update, biases.recurrent});
     candidate_bias = biases.candidate;
-    const bool is_reset = resets && seat.has(0) && resets[seat.row(0)];
+    const bool is_reset = layer.sequences.resets && seat.has(0) && layer.sequences.resets[seat.row(0)];
     state = zero_if(is_reset, load_or_zero<T, kWidth>(layer.initial_state, seat.in_states(layer)));
   }
   matrix.load(seat.gates, static_cast<const T*>(layer.parameters[seat.direction].weight_hh));
-  if (seat.tile_steps > 0) matrix.send(std::array<Units, 1>{state});
 
-#pragma unroll 1
-  for (int step = 0; step < seat.tile_steps; ++step) {
-    const bool live = seat.has(step);
-    Units reset, update, candidate, recurrent, next;
-    const auto open_gates = [&](const Cell& cell, const typename Matrix::Sums& sums) {
+  with_options_known<Matrix>(layer, plan, [&](const Options options) {
+    const auto& [cell, resets, strategy] = options;
+    Units reset{}, update{}, candidate{}, recurrent{}, next{};
+    const auto open_gates = [&](const typename Matrix::Sums& sums) {
       reset = ring.read(kReset) + sums[kReset];
       update = ring.read(kUpdate) + sums[kUpdate];
-      activate_gates(cell, reset, update);
+      activate_gates(options.cell, reset, update);
     };
-    ring.await();
+    const auto finish = [&](int step) {
+      store_if(seat.has(step), seat.in_rows<T>(params.output, layer, step, 1), narrow<T>(next));
+      store_gates_if(seat.has(step) && params.gates, seat.gates,
+                     seat.in_rows<T>(params.gates, layer, step, kSavedGates),
+                     std::array{reset, update, candidate, recurrent});
+    };
 
-    if constexpr (kResetAfter) {
-      matrix.template multiply<kReset, 3>();
-    } else {
-      matrix.template multiply<kReset, 2>();
-      Units operand{};
-      if (live) {
-        const auto sums = matrix.sums();
-        with_usual_activations_known(layer.cell, [&](const Cell& cell) { open_gates(cell, sums); });
-        operand = reset * state;
+#pragma unroll 1
+    for (int step = 0; step < seat.tile_steps; ++step) {
+      matrix.send(strategy, std::array<Units, 1>{state});
+      if (matrix.in_owner_warp()) {
+        finish(step - 1);
+        prefetch(step + Ring::kStages - 1, resets);
+        ring.await();
       }
-      matrix.send(std::array<Units, 1>{operand});
-      matrix.template multiply<kCandidate, 1>();
-    }
-    if (live) {
+      matrix.template multiply<kReset, kResetAfter ? 3 : 2>(strategy);
+      if constexpr (!kResetAfter) {
+        if (matrix.in_owner_warp()) open_gates(matrix.sums());
+        matrix.send(strategy, std::array<Units, 1>{reset * state});
+        matrix.template multiply<kCandidate, 1>(strategy);
+      }
+      if (!matrix.in_owner_warp()) continue;
+
       const auto sums = matrix.sums();
+      if constexpr (kResetAfter) open_gates(sums);
       recurrent = sums[kCandidate];
-      with_usual_activations_known(layer.cell, [&](const Cell& cell) {
-        const bool reset_next = resets && seat.has(step + 1) && ring.flag();
-        candidate = ring.read(kCandidate) + candidate_bias;
-        if constexpr (kResetAfter) open_gates(cell, sums);
-        candidate = activate_simple(cell.activation, candidate + (kResetAfter ? reset * recurrent : recurrent));
-        next = blend(cell, update, candidate, state);
-        state = zero_if(reset_next, next);
-      });
+      candidate = ring.read(kCandidate) + candidate_bias + (kResetAfter ? reset * recurrent : recurrent);
+      candidate = activate_simple(cell.activation, candidate);
+      next = blend(cell, update, candidate, state);
+      state = choose(seat.has(step), zero_if(resets && ring.flag(), next), state);
     }
-    if (step + 1 < seat.tile_steps) matrix.send(std::array<Units, 1>{state});
-
-    if (live) {
-      store_values(seat.in_rows<T>(params.output, layer, step, 1), next);
-      if (params.gates) {
-        store_gates(seat.gates, seat.in_rows<T>(params.gates, layer, step, kSavedGates),
-                    std::array{reset, update, candidate, recurrent});
-      }
-    }
-    prefetch(step + Ring::kStages);
-  }
+    finish(seat.tile_steps - 1);
+  });
   if (seat.taken) store_values(static_cast<T*>(params.final_state) + seat.in_states(layer), state);
 }
 
 template <class T, bool kResetAfter, class Matrix, class Ring>
-__device__ void run_tile(const BackwardRecurrence& params, const Seat& seat, Matrix& matrix, Ring& ring) {
+__device__ void run_tile(const BackwardRecurrence& params, const Plan& plan, const Seat& seat, Matrix& matrix,
+                         Ring& ring) {
   using Units = typename Matrix::Units;
   constexpr int kPrevious = kSavedGates, kGradOutput = kSavedGates + 1;
   const Layer& layer = params.layer;
-  const int32_t* resets = layer.sequences.resets;
+  const T* initial_state = static_cast<const T*>(layer.initial_state) + seat.in_states(layer);
 
-  const auto prefetch = [&](int step) {
-    if (seat.has(step)) {
-      const T* row = seat.in_rows<const T>(params.gates, layer, step, kSavedGates);
-      for (int gate = 0; gate < (kResetAfter ? 4 : 3); ++gate) ring.fetch(gate, row + seat.gates.offset(gate));
-      if (__builtin_expect(step > 0, true)) {
-        ring.fetch(kPrevious, seat.in_rows<const T>(params.output, layer, step - 1, 1));
-      } else if (layer.initial_state) {
-        ring.fetch(kPrevious, static_cast<const T*>(layer.initial_state) + seat.in_states(layer));
-      }
-      if (params.grad_output) ring.fetch(kGradOutput, seat.in_rows<const T>(params.grad_output, layer, step, 1));
-      if (resets) ring.fetch_flag(resets + seat.row(step));
-    }
+  const auto prefetch = [&](int step, const int32_t* resets) {
+    const bool live = seat.has(step);
+    const T* row = seat.in_rows<const T>(params.gates, layer, step, kSavedGates);
+    for (int gate = 0; gate < (kResetAfter ? 4 : 3); ++gate)
+      ring.fetch(gate, row + seat.gates.offset(gate), live);
+    const T* earlier_output = seat.in_rows<const T>(params.output, layer, step - 1, 1);
+    ring.fetch(kPrevious, step == 0 ? initial_state : earlier_output,
+               live & (step > 0 | layer.initial_state != nullptr));
+    ring.fetch(kGradOutput, seat.in_rows<const T>(params.grad_output, layer, step, 1),
+               live & params.grad_output != nullptr);
+    if (resets) ring.fetch_flag(resets + seat.row(step), live);
     ring.turn();
   };
 #pragma unroll 1
-  for (int ahead = 1; ahead <= Ring::kStages; ++ahead) prefetch(seat.tile_steps - ahead);
+  for (int ahead = 1; ahead <= Ring::kStages && matrix.in_owner_warp(); ++ahead) {
+    prefetch(seat.tile_steps - ahead, layer.sequences.resets);
+  }
 
   Units grad{};
   if (seat.taken) grad = load_or_zero<T, Matrix::kWidth>(params.grad_final_state, seat.in_states(layer));
   matrix.load(seat.gates, static_cast<const T*>(layer.parameters[seat.direction].weight_hh));
 
+  with_options_known<Matrix>(layer, plan, [&](const Options options) {
+    const auto& [cell, resets, strategy] = options;
 #pragma unroll 1
-  for (int step = seat.tile_steps - 1; step >= 0; --step) {
-    const bool live = seat.has(step);
-    Units previous, reset, grad_reset{}, grad_update{}, grad_candidate{}, fourth{};
-    bool was_reset = false;
-    ring.await();
+    for (int step = seat.tile_steps - 1; step >= 0; --step) {
+      const bool live = seat.has(step);
+      Units previous{}, reset{}, direct{}, grad_reset{}, grad_update{}, grad_candidate{}, fourth{};
+      bool was_reset = false;
 
-    if (live) {
-      with_usual_activations_known(layer.cell, [&](const Cell& cell) {
+      if (matrix.in_owner_warp()) {
+        ring.await();
         was_reset = resets && ring.flag();
-        previous = zero_if(was_reset || (step == 0 && !layer.initial_state), ring.read(kPrevious));
+        previous = zero_if(was_reset, ring.read(kPrevious));
         reset = ring.read(kReset);
-        grad = grad + zero_if(!params.grad_output, ring.read(kGradOutput));
-        const BlendGradients blended(cell, grad, ring.read(kUpdate), ring.read(kCandidate), previous);
-        grad_update = blended.update;
-        grad_candidate = blended.candidate;
-        grad = blended.state;
+        const BlendGradients blended(cell, grad + ring.read(kGradOutput), ring.read(kUpdate),
+                                     ring.read(kCandidate), previous);
+        direct = blended.state, grad_update = blended.update, grad_candidate = blended.candidate;
         if constexpr (kResetAfter) {
-          grad_reset = through_activation(cell.gate_activation, grad_candidate * ring.read(kRecurrent), reset);
+          grad_reset =
+              through_activation(cell.gate_activation, grad_candidate * ring.read(kRecurrent), reset);
           fourth = grad_candidate * reset;
         }
-      });
-    }
-    if constexpr (kResetAfter) {
-      matrix.send(std::array{grad_reset, grad_update, fourth});
-    } else {
-      matrix.send(std::array<Units, 1>{grad_candidate});
-      matrix.template multiply<kCandidate, 1>();
-      if (live) {
-        const Units grad_operand = matrix.sums()[0];
-        grad_reset = through_activation(layer.cell.gate_activation, grad_operand * previous, reset);
-        grad = grad + grad_operand * reset;
-        fourth = reset * previous;
       }
-      matrix.send(std::array{grad_reset, grad_update});
-    }
+      if constexpr (kResetAfter) {
+        matrix.send(strategy, std::array{grad_reset, grad_update, fourth});
+      } else {
+        matrix.send(strategy, std::array<Units, 1>{grad_candidate});
+        matrix.template multiply<kCandidate, 1>(strategy);
+        if (matrix.in_owner_warp()) {
+          const Units grad_operand = matrix.sums()[0];
+          grad_reset = through_activation(cell.gate_activation, grad_operand * previous, reset);
+          direct = direct + grad_operand * reset;
+          fourth = reset * previous;
+        }
+        matrix.send(strategy, std::array{grad_reset, grad_update});
+      }
 
-    if (live) {
-      store_values(seat.in_rows<T>(params.previous_states, layer, step, 1), previous);
-      store_gates(seat.gates, seat.in_rows<T>(params.grad_gates, layer, step, kSavedGates),
-                  std::array{grad_reset, grad_update, grad_candidate, fourth});
+      if (matrix.in_owner_warp()) {
+        store_if(live, seat.in_rows<T>(params.previous_states, layer, step, 1), narrow<T>(previous));
+        store_gates_if(live, seat.gates, seat.in_rows<T>(params.grad_gates, layer, step, kSavedGates),
+                       std::array{grad_reset, grad_update, grad_candidate, fourth});
+        prefetch(step - Ring::kStages, resets);
+      }
+      matrix.template multiply<kReset, kResetAfter ? 3 : 2>(strategy);
+      if (matrix.in_owner_warp()) grad = choose(live, zero_if(was_reset, direct + matrix.sums()[0]), grad);
     }
-    prefetch(step - Ring::kStages);
-
-    matrix.template multiply<kReset, kResetAfter ? 3 : 2>();
-    if (live) grad = zero_if(was_reset, grad + matrix.sums()[0]);
-  }
+  });
   if (seat.taken && params.grad_initial_state) {
     store_values(static_cast<T*>(params.grad_initial_state) + seat.in_states(layer), grad);
   }
@@ -219,15 +251,17 @@ __device__ void run_tile(const BackwardRecurrence& params, const Seat& seat, Mat
 
 template <class T, class Matrix, bool kResetAfter, class Recurrence>
 __global__ void __launch_bounds__(Matrix::kThreads, Matrix::kBlocksPerSm)
-    persistent(const __grid_constant__ Recurrence params, const __grid_constant__ Plan plan, unsigned first_job, char* exchange) {
+    persistent(const __grid_constant__ Recurrence params, const __grid_constant__ Plan plan,
+               unsigned first_job, char* exchange) {
   const Layer& layer = params.layer;
   Matrix matrix(plan, layer.hidden, exchange);
-  InputRing<T, Matrix::kWidth, Matrix::kRing> ring(dynamic_shared() + plan.ring_at);
+  InputRing<T, Matrix::kWidth, Matrix::kRing> ring(dynamic_shared() + plan.ring_at,
+                                                   matrix.in_owner_warp() ? matrix.owner() : 0);
   await_previous_kernel();
 
   const Gates gates{layer.hidden, !kResetAfter && layer.cell.update_first};
   const Seat seat(layer, gates, plan, first_job + blockIdx.x / plan.blocks, matrix.column(), matrix.unit());
-  run_tile<T, kResetAfter>(params, seat, matrix, ring);
+  run_tile<T, kResetAfter>(params, plan, seat, matrix, ring);
 }
 
 inline const char* persistent_name(Strategy strategy, bool backward) {
@@ -262,7 +296,8 @@ void with_matrix(const Plan& plan, Body&& body) {
 
 template <DType kType, class Recurrence>
 void run_persistent(Context& context, const Recurrence& params, const Plan& plan) {
-  using T = std::conditional_t<kType == DType::Float16, half, std::conditional_t<kType == DType::BFloat16, bfloat16, float>>;
+  using T = std::conditional_t<kType == DType::Float16, half,
+                               std::conditional_t<kType == DType::BFloat16, bfloat16, float>>;
   constexpr bool kBackward = std::is_same_v<Recurrence, BackwardRecurrence>;
   char* exchange = nullptr;
   if (plan.strategy == Strategy::Grid) {

@@ -42,11 +42,15 @@ class Planner {
   }
 
   int ring_bytes_per_thread(const Plan& plan) const {
-    return ring_shape(plan.strategy == Strategy::Warp, plan.width, size_of(problem_.dtype), problem_.backward).thread_bytes();
+    return ring_shape(plan.strategy == Strategy::Warp, plan.width, size_of(problem_.dtype), problem_.backward)
+        .thread_bytes();
   }
 
   void add_warp() {
-    Plan plan{.strategy = Strategy::Warp, .width = 1, .units = int(next_power_of_two(problem_.hidden)), .blocks = 1};
+    Plan plan{.strategy = Strategy::Warp,
+              .width = 1,
+              .units = int(next_power_of_two(problem_.hidden)),
+              .blocks = 1};
     plan.columns = kWarpStrategyThreads / plan.units;
     plan.jobs = ceil_div(problem_.batch, plan.columns) * problem_.directions;
     plan.ring_at = 3 * kWarpStrategyThreads * sizeof(float);
@@ -62,17 +66,18 @@ class Planner {
     const int slice = slice_bytes(plan.tensor_cores, plan.words);
     const int unit_step = plan.tensor_cores ? 16 : 8, threads_per_unit = plan.tensor_cores ? 2 : 1;
     plan.slices = ceil_div(int64_t(problem_.hidden) * operand_size, slice);
-    plan.operand_stride = plan.slices * (problem_.backward ? 3 : 1) * slice + (plan.tensor_cores ? kOperandPadding : 0);
+    plan.operand_stride =
+        plan.slices * (problem_.backward ? 3 : 1) * slice + (plan.tensor_cores ? kOperandPadding : 0);
 
     for (plan.units = unit_step; plan.units < problem_.hidden + unit_step; plan.units += unit_step) {
       const int product_threads = plan.units * threads_per_unit * plan.slices;
-      if (product_threads > kMaxTeamThreads) break;
+      if (product_threads > max_team_threads(plan.words, plan.width)) break;
       const int blocks = ceil_div(problem_.hidden, plan.units);
       if (std::exchange(plan.blocks, blocks) == blocks) continue;  // more units, but no fewer blocks
 
       plan.partial_stride = (problem_.backward ? 1 : 3) * (plan.units + kPartialPadding) * sizeof(float);
       if (blocks > 1 && blocks <= device_.sm_count) add_team(plan, Strategy::Grid, product_threads, 1);
-      for (int per_sm = 1; per_sm <= 4 && blocks <= device_.max_cluster(); per_sm *= 2) {
+      for (int per_sm = 1; per_sm <= 4 && blocks <= device_.max_cluster(); ++per_sm) {
         add_team(plan, blocks == 1 ? Strategy::Block : Strategy::Cluster, product_threads, per_sm);
       }
     }
@@ -81,18 +86,20 @@ class Planner {
   // The narrowest tiles that take no more waves than the widest would.
   void add_team(Plan plan, Strategy strategy, int product_threads, int blocks_per_sm) {
     plan.strategy = strategy;
-    const int threads = kMaxTeamThreads / blocks_per_sm, threads_per_column = plan.units / plan.width;
+    const int threads = max_team_threads(plan.words, plan.width) / blocks_per_sm / kWarpSize * kWarpSize,
+              threads_per_column = plan.units / plan.width;
     const int copies = strategy == Strategy::Cluster ? 2 : 1, bias_slices = problem_.backward ? 0 : 1;
     const int slices = round_up(plan.slices, slices_at_once(plan.width));
     const int column_bytes = copies * plan.operand_stride + (bias_slices + slices) * plan.partial_stride +
                              threads_per_column * ring_bytes_per_thread(plan);
-    const int shared = device_.shared_per_block / blocks_per_sm - kStaticSharedBytes;
+    const int shared = device_.shared_per_block / blocks_per_sm - kStaticSharedBytes -
+                       kWarpSize * ring_bytes_per_thread(plan);
     const int widest = std::min(threads / threads_per_column, shared / column_bytes);
-    const int teams_at_one_per_sm =
-        strategy == Strategy::Cluster ? device_.resident_clusters[plan.blocks] : device_.sm_count / plan.blocks;
+    const int teams_at_one_per_sm = strategy == Strategy::Cluster ? device_.resident_clusters[plan.blocks]
+                                                                  : device_.sm_count / plan.blocks;
     const int64_t resident = teams_at_one_per_sm * blocks_per_sm, directions = problem_.directions;
-    if (product_threads > threads || widest == 0 || resident == 0) return;
-    if (blocks_per_sm > 1 && problem_.batch * directions <= resident / 2) return;  // fewer blocks an SM suffice
+    if (product_threads > threads || widest <= 0 || resident == 0) return;
+    if (problem_.batch * directions <= resident - teams_at_one_per_sm) return;  // fewer blocks an SM suffice
 
     const int64_t waves = ceil_div(ceil_div(problem_.batch, widest) * directions, resident);
     plan.columns = ceil_div(problem_.batch, waves * resident / directions);
@@ -101,11 +108,15 @@ class Planner {
     plan.partial_slice_stride = plan.columns * plan.partial_stride;
     plan.partials_at = copies * plan.operand_bytes + bias_slices * plan.partial_slice_stride;
     plan.ring_at = plan.partials_at + slices * plan.partial_slice_stride;
-    plan.shape = {.grid = (strategy == Strategy::Grid ? std::min(plan.jobs, resident) : plan.jobs) * plan.blocks,
-                  .block = round_up(std::max(product_threads, plan.columns * threads_per_column), kWarpSize),
-                  .cluster = strategy == Strategy::Cluster ? plan.blocks : 1,
-                  .shared_bytes = plan.columns * column_bytes,
-                  .cooperative = strategy == Strategy::Grid};
+    plan.owners = round_up(plan.columns * threads_per_column, kWarpSize);
+    product_threads = round_up(product_threads, kWarpSize);
+    plan.first_owner = product_threads + plan.owners <= threads ? product_threads : 0;
+    plan.shape = {
+        .grid = (strategy == Strategy::Grid ? std::min(plan.jobs, resident) : plan.jobs) * plan.blocks,
+        .block = std::max(product_threads, plan.first_owner + plan.owners),
+        .cluster = strategy == Strategy::Cluster ? plan.blocks : 1,
+        .shared_bytes = plan.ring_at + plan.owners * ring_bytes_per_thread(plan),
+        .cooperative = strategy == Strategy::Grid};
     add(plan, resident);
   }
 
@@ -125,8 +136,9 @@ bool suits_single_step(const Layer& layer, const DeviceLimits& device) {
   constexpr double kMostBytesPerSm = 256 << 10;
   const double weight_bytes = 3.0 * layer.hidden * (layer.input_size + layer.hidden) * size_of(layer.dtype);
   const int64_t reads = ceil_div(layer.sequences.batch, kSingleStepRows);
-  const bool few = reads == 1 || (reads * weight_bytes <= kMostBytesPerSm * device.sm_count && reads * layer.hidden <= 32 * device.sm_count);
-  return layer.sequences.steps == 1 && layer.cell.reset_after && !layer.projected && few;
+  const bool few = reads == 1 || (reads * weight_bytes <= kMostBytesPerSm * device.sm_count &&
+                                  reads * layer.hidden <= 32 * device.sm_count);
+  return layer.sequences.steps == 1 && !layer.projected && few;
 }
 
 }  // namespace paddle_ops::gru

@@ -15,19 +15,22 @@ namespace paddle_ops::gru {
 constexpr int kPersistentCapability = 70;
 
 enum class Strategy {
-  Warp,        // persistent: a sequence lives in part of a warp
-  Block,       // persistent: the team is one block
-  Cluster,     // persistent: the team is a cluster, and exchanges through its shared memory
-  Grid,        // persistent: teams of a cooperative grid exchange through L2
-  Stepwise,    // a GEMM and a gate kernel a step
+  Warp,      // persistent: a sequence lives in part of a warp
+  Block,     // persistent: the team is one block
+  Cluster,   // persistent: the team is a cluster, and exchanges through its shared memory
+  Grid,      // persistent: teams of a cooperative grid exchange through L2
+  Stepwise,  // a GEMM and a gate kernel a step
 };
 
 constexpr int kWarpStrategyThreads = 128;
-constexpr int warp_blocks_per_sm(int units) { return units == kWarpSize ? 3 : units == kWarpSize / 2 ? 4 : 6; }
+constexpr int warp_blocks_per_sm(int units) {
+  return units == kWarpSize ? 3 : units == kWarpSize / 2 ? 4 : 6;
+}
 
-// With this many threads, each has 255 registers, and keeps 96 or 192 words of weights in them.
-constexpr int kMaxTeamThreads = 256;
+// A thread of a team keeps 96 or 192 words of weights. With 384 threads it has 168 registers, and with 256,
+// 255.
 constexpr int kLightWords = 96, kHeavyWords = 192;
+constexpr int max_team_threads(int words, int width) { return words == kLightWords && width < 4 ? 384 : 256; }
 
 // The operand bytes that meet one gate's weights in one thread, or for an MMA in the four lanes of two units.
 constexpr int slice_bytes(bool tensor_cores, int words) { return words / 3 * 4 * (tensor_cores ? 2 : 1); }
@@ -57,14 +60,15 @@ struct Plan {
   int units, blocks;
   int slices;  // parts into which a block's threads cut each dot product
   int columns;
-  int64_t jobs;  // tiles times directions
+  int first_owner, owners;  // the threads that compute gates, in whole warps
+  int64_t jobs;             // tiles times directions
 
   // Shared memory, in bytes: the operands, then the biases and partial sums, then the ring of inputs.
-  int operand_stride, operand_bytes;          // of one column, and of one copy of all
+  int operand_stride, operand_bytes;         // of one column, and of one copy of all
   int partial_stride, partial_slice_stride;  // of one column, and of one slice of all
   int partials_at, ring_at;
 
-  LaunchShape shape;  // a cooperative grid with fewer teams than jobs is launched repeatedly
+  LaunchShape shape;   // a cooperative grid with fewer teams than jobs is launched repeatedly
   float microseconds;  // estimated
 };
 

@@ -18,13 +18,14 @@ template <class T, int kWords, bool kBackward>
 class FmaProduct {
  public:
   using Operand = float;
-  static constexpr int kSliceBytes = slice_bytes(false, kWords), kGroup = 1;
+  static constexpr int kWeightWords = kWords, kSliceBytes = slice_bytes(false, kWords), kGroup = 1;
 
   __device__ explicit FmaProduct(const Plan& plan)
       : unit_(threadIdx.x % plan.units),
         slice_(threadIdx.x / plan.units),
         operands_(dynamic_shared() + slice_ * kVectors * kSliceBytes),
-        partials_(dynamic_shared() + plan.partials_at + slice_ * plan.partial_slice_stride + unit_ * kSums * sizeof(float)) {}
+        partials_(dynamic_shared() + plan.partials_at + slice_ * plan.partial_slice_stride +
+                  unit_ * kSums * sizeof(float)) {}
 
   template <size_t kWidth>
   __device__ static Pack<float, kWidth> to_operand(const std::array<float, kWidth>& values) {
@@ -72,7 +73,8 @@ class FmaProduct {
   }
 
  private:
-  static constexpr int kDepth = kSliceBytes / sizeof(float), kVectors = kBackward ? 3 : 1, kSums = kBackward ? 1 : 3;
+  static constexpr int kDepth = kSliceBytes / sizeof(float), kVectors = kBackward ? 3 : 1,
+                       kSums = kBackward ? 1 : 3;
 
   Values<T, 4> weights_[3][kDepth / 4];
   int unit_, slice_;
@@ -86,7 +88,7 @@ template <class T, int kWords, bool kBackward>
 class MmaProduct {
  public:
   using Operand = T;
-  static constexpr int kSliceBytes = slice_bytes(true, kWords), kGroup = 2;
+  static constexpr int kWeightWords = kWords, kSliceBytes = slice_bytes(true, kWords), kGroup = 2;
 
   __device__ explicit MmaProduct(const Plan& plan)
       : unit_(threadIdx.x / kWarpSize % (plan.units / 16) * 16 + 2 * quad()),
@@ -94,7 +96,8 @@ class MmaProduct {
         loaded_column_(pin(quad())),
         stored_column_(pin(2 * lane_in_quad())),
         operands_(dynamic_shared() + slice_ * kVectors * kSliceBytes + lane_in_quad() * kPackBytes),
-        partials_(dynamic_shared() + plan.partials_at + slice_ * plan.partial_slice_stride + unit_ * kSums * sizeof(float)) {}
+        partials_(dynamic_shared() + plan.partials_at + slice_ * plan.partial_slice_stride +
+                  unit_ * kSums * sizeof(float)) {}
 
   template <size_t kWidth>
   __device__ static Pack<T, kWidth> to_operand(const std::array<float, kWidth>& values) {
@@ -115,8 +118,10 @@ class MmaProduct {
       for (int gate = 0; gate < 3; ++gate) {
 #pragma unroll
         for (int row = 0; row < 2; ++row) {
-          const auto pack = rounded(load_pack<kPackWidth<T>>(source + int64_t(gates.offset(gate) + row) * gates.hidden));
-          for (int word = 0; word < 4; ++word) fragments_[gate][chunk][word / 2][word % 2 * 2 + row] = pack.words[word] & mask;
+          const auto pack =
+              rounded(load_pack<kPackWidth<T>>(source + int64_t(gates.offset(gate) + row) * gates.hidden));
+          for (int word = 0; word < 4; ++word)
+            fragments_[gate][chunk][word / 2][word % 2 * 2 + row] = pack.words[word] & mask;
         }
       }
     }
@@ -130,7 +135,8 @@ class MmaProduct {
     int first = 0;
 #pragma unroll 1
     do {
-      const uint4* operands = operands_.at<uint4>(buffer + min(first + loaded_column_, plan.columns - 1) * plan.operand_stride);
+      const uint4* operands =
+          operands_.at<uint4>(buffer + min(first + loaded_column_, plan.columns - 1) * plan.operand_stride);
       float sums[kCount * kChains][4] = {};
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) {

@@ -20,9 +20,15 @@ BackwardRecurrence for_persistent(Context& context, BackwardRecurrence params) {
 template <class Recurrence>
 void plan_and_run(Context& context, const Recurrence& params) {
   const Layer& layer = params.layer;
-  const Problem problem{layer.dtype,           layer.allow_tf32,      layer.cell.reset_after,
+  const Problem problem{layer.dtype,
+                        layer.allow_tf32,
+                        layer.cell.reset_after,
                         std::is_same_v<Recurrence, BackwardRecurrence>,
-                        layer.sequences.steps, layer.sequences.batch, layer.sequences.rows, layer.hidden, layer.directions};
+                        layer.sequences.steps,
+                        layer.sequences.batch,
+                        layer.sequences.rows,
+                        layer.hidden,
+                        layer.directions};
   const std::vector<Plan> plans = rank_plans(problem, context.device);
   const Plan& plan = plans[context.plan_rank % plans.size()];
   if (plan.strategy == Strategy::Stepwise) return run_stepwise(context, params);

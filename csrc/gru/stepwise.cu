@@ -48,20 +48,26 @@ struct Owner {
 };
 
 template <class T, int kWidth = kUnitsPerThread<T>>
-__global__ void __launch_bounds__(kThreads) forward_gates(const __grid_constant__ ForwardRecurrence params, Step step) {
+__global__ void __launch_bounds__(kThreads)
+    forward_gates(const __grid_constant__ ForwardRecurrence params, Step step) {
   const Layer& layer = params.layer;
   await_previous_kernel();
   const Owner<T> own(layer, step);
   if (own.sequence >= layer.sequences.batch) return;
   if (step.phase == Phase::Start) {
-    const auto state = load_or_zero<T, kWidth>(layer.initial_state, state_offset(layer, step.direction, own.sequence, own.unit));
+    const auto state = load_or_zero<T, kWidth>(layer.initial_state,
+                                               state_offset(layer, step.direction, own.sequence, own.unit));
     return store_values(own.state, zero_if(own.walk.resets_before(layer, 0), state));
   }
   if (!own.walk.has(step.index)) return;
 
-  const auto in_row = [&](int blocks) { return row_offset(layer, own.walk.row(step.index), step.direction, blocks, own.unit); };
+  const auto in_row = [&](int blocks) {
+    return row_offset(layer, own.walk.row(step.index), step.direction, blocks, own.unit);
+  };
   const T* projected = static_cast<const T*>(params.projected) + in_row(params.projected_gates);
-  const auto gate_of = [&](const T* row, int gate) { return load_values<kWidth>(row + gates_of(layer).offset(gate)); };
+  const auto gate_of = [&](const T* row, int gate) {
+    return load_values<kWidth>(row + gates_of(layer).offset(gate));
+  };
   const Biases<T, kWidth> biases(layer, step.direction, own.unit);
   const auto state = load_values<kWidth>(own.state);
   auto reset = gate_of(projected, kReset) + biases.reset + gate_of(own.sums, kReset);
@@ -73,39 +79,49 @@ __global__ void __launch_bounds__(kThreads) forward_gates(const __grid_constant_
   const auto recurrent = biases.recurrent + gate_of(own.sums, kCandidate);
   auto candidate = gate_of(projected, kCandidate) + biases.candidate;
   activate_gates(layer.cell, reset, update);
-  candidate = activate_simple(layer.cell.activation, candidate + (layer.cell.reset_after ? reset * recurrent : recurrent));
+  candidate = activate_simple(layer.cell.activation,
+                              candidate + (layer.cell.reset_after ? reset * recurrent : recurrent));
   const auto next = blend(layer.cell, update, candidate, state);
   store_values(static_cast<T*>(params.output) + in_row(1), next);
   store_values(own.state, zero_if(own.walk.resets_before(layer, step.index + 1), next));
   if (params.gates) {
-    store_gates(gates_of(layer), static_cast<T*>(params.gates) + in_row(kSavedGates), std::array{reset, update, candidate, recurrent});
+    store_gates(gates_of(layer), static_cast<T*>(params.gates) + in_row(kSavedGates),
+                std::array{reset, update, candidate, recurrent});
   }
 }
 
 // The GEMM after this kernel adds to the state's gradient, so whatever must not reach it is zeroed here.
 template <class T, int kWidth = kUnitsPerThread<T>>
-__global__ void __launch_bounds__(kThreads) backward_gates(const __grid_constant__ BackwardRecurrence params, Step step) {
+__global__ void __launch_bounds__(kThreads)
+    backward_gates(const __grid_constant__ BackwardRecurrence params, Step step) {
   using Units = Values<T, kWidth>;
   const Layer& layer = params.layer;
   await_previous_kernel();
   const Owner<T> own(layer, step);
   if (own.sequence >= layer.sequences.batch) return;
   const int64_t in_states = state_offset(layer, step.direction, own.sequence, own.unit);
-  const auto pass_on = [&](int gate, const Units& grad) { store_values(own.sums + gates_of(layer).offset(gate), grad); };
+  const auto pass_on = [&](int gate, const Units& grad) {
+    store_values(own.sums + gates_of(layer).offset(gate), grad);
+  };
   if (step.phase == Phase::Start) {
     for (int gate = 0; gate < 3; ++gate) pass_on(gate, {});
     return store_values(own.state, load_or_zero<T, kWidth>(params.grad_final_state, in_states));
   }
   if (!own.walk.has(step.index)) return;
 
-  const auto in_row = [&](int index, int blocks) { return row_offset(layer, own.walk.row(index), step.direction, blocks, own.unit); };
+  const auto in_row = [&](int index, int blocks) {
+    return row_offset(layer, own.walk.row(index), step.direction, blocks, own.unit);
+  };
   const auto saved = [&](int gate) {
-    return load_or_zero<T, kWidth>(params.gates, in_row(step.index, kSavedGates) + gates_of(layer).offset(gate));
+    return load_or_zero<T, kWidth>(params.gates,
+                                   in_row(step.index, kSavedGates) + gates_of(layer).offset(gate));
   };
   const bool was_reset = own.walk.resets_before(layer, step.index);
-  const Units previous = zero_if(was_reset, step.index > 0 ? load_or_zero<T, kWidth>(params.output, in_row(step.index - 1, 1))
-                                                           : load_or_zero<T, kWidth>(layer.initial_state, in_states));
-  const Units grad = load_values<kWidth>(own.state) + load_or_zero<T, kWidth>(params.grad_output, in_row(step.index, 1));
+  const Units previous =
+      zero_if(was_reset, step.index > 0 ? load_or_zero<T, kWidth>(params.output, in_row(step.index - 1, 1))
+                                        : load_or_zero<T, kWidth>(layer.initial_state, in_states));
+  const Units grad =
+      load_values<kWidth>(own.state) + load_or_zero<T, kWidth>(params.grad_output, in_row(step.index, 1));
   BlendGradients blended(layer.cell, grad, saved(kUpdate), saved(kCandidate), previous);
   if (!layer.cell.reset_after && step.phase == Phase::First) return pass_on(kCandidate, blended.candidate);
 
@@ -134,7 +150,9 @@ __global__ void __launch_bounds__(kThreads) backward_gates(const __grid_constant
 class Buffers {
  public:
   Buffers(Context& context, const Layer& layer)
-      : layer_(layer), sums_(allocate(context, 3)), operand_(layer.cell.reset_after ? nullptr : allocate(context, 1)) {}
+      : layer_(layer),
+        sums_(allocate(context, 3)),
+        operand_(layer.cell.reset_after ? nullptr : allocate(context, 1)) {}
 
   void* allocate(Context& context, int blocks) const {
     return context.scratch(layer_.sequences.batch * blocks * hidden() * size_of(layer_.dtype));
@@ -149,10 +167,12 @@ class Buffers {
   Matrix states(const void* data) const { return {data, layer_.sequences.batch, hidden(), hidden()}; }
   Matrix operand() const { return states(operand_); }
   Matrix sums(int first, int count) const {
-    return {advance(sums_, layer_.dtype, first * hidden()), layer_.sequences.batch, count * hidden(), 3 * hidden()};
+    return {advance(sums_, layer_.dtype, first * hidden()), layer_.sequences.batch, count * hidden(),
+            3 * hidden()};
   }
   Matrix weight(int direction, int first, int count) const {
-    const void* rows = advance(layer_.parameters[direction].weight_hh, layer_.dtype, first * hidden() * hidden());
+    const void* rows =
+        advance(layer_.parameters[direction].weight_hh, layer_.dtype, first * hidden() * hidden());
     return {rows, count * hidden(), hidden(), hidden()};
   }
 
@@ -180,13 +200,16 @@ void run_stepwise(Context& context, const ForwardRecurrence& params) {
     void* state = buffers.of_direction(params.final_state, d);
     const auto gates = [&](int index, Phase phase) {
       with_float_type(layer.dtype, [&]<class T>() {
-        launch(context, "gru_stepwise", forward_gates<T>, buffers.shape(), params, buffers.step(d, index, phase, state));
+        launch(context, "gru_stepwise", forward_gates<T>, buffers.shape(), params,
+               buffers.step(d, index, phase, state));
       });
     };
     const int direct = buffers.direct_gates();
-    const Gemm first(context, buffers.states(state), buffers.weight(d, 0, direct).t(), buffers.sums(0, direct), options);
+    const Gemm first(context, buffers.states(state), buffers.weight(d, 0, direct).t(),
+                     buffers.sums(0, direct), options);
     std::optional<Gemm> second;
-    if (direct < 3) second.emplace(context, buffers.operand(), buffers.weight(d, 2, 1).t(), buffers.sums(2, 1), options);
+    if (direct < 3)
+      second.emplace(context, buffers.operand(), buffers.weight(d, 2, 1).t(), buffers.sums(2, 1), options);
 
     gates(0, Phase::Start);
     for (int index = 0; index < layer.sequences.steps; ++index) {
@@ -205,16 +228,20 @@ void run_stepwise(Context& context, const BackwardRecurrence& params) {
   const GemmOptions options{layer.dtype, layer.allow_tf32};
   const GemmOptions adding{.dtype = layer.dtype, .allow_tf32 = layer.allow_tf32, .accumulate = true};
   for (int d = 0; d < layer.directions; ++d) {
-    void* grad = params.grad_initial_state ? buffers.of_direction(params.grad_initial_state, d) : buffers.allocate(context, 1);
+    void* grad = params.grad_initial_state ? buffers.of_direction(params.grad_initial_state, d)
+                                           : buffers.allocate(context, 1);
     const auto gates = [&](int index, Phase phase) {
       with_float_type(layer.dtype, [&]<class T>() {
-        launch(context, "gru_grad_stepwise", backward_gates<T>, buffers.shape(), params, buffers.step(d, index, phase, grad));
+        launch(context, "gru_grad_stepwise", backward_gates<T>, buffers.shape(), params,
+               buffers.step(d, index, phase, grad));
       });
     };
     const int direct = buffers.direct_gates();
-    const Gemm last(context, buffers.sums(0, direct), buffers.weight(d, 0, direct), buffers.states(grad), adding);
+    const Gemm last(context, buffers.sums(0, direct), buffers.weight(d, 0, direct), buffers.states(grad),
+                    adding);
     std::optional<Gemm> middle;
-    if (direct < 3) middle.emplace(context, buffers.sums(2, 1), buffers.weight(d, 2, 1), buffers.operand(), options);
+    if (direct < 3)
+      middle.emplace(context, buffers.sums(2, 1), buffers.weight(d, 2, 1), buffers.operand(), options);
 
     gates(0, Phase::Start);
     for (int index = layer.sequences.steps - 1; index >= 0; --index) {

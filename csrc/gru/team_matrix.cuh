@@ -1,10 +1,12 @@
 // The recurrent weights, spread over the registers of a team of blocks.
 //
-// Every thread has two roles. As an owner it computes the gates of kWidth units of one sequence, and sends
-// its values to each block of the team. As part of a Product it multiplies what the block received. A block
-// barrier separates the product from the owners' reading of its partial sums; the exchange is the other
-// synchronisation: a block barrier, the cluster's mailboxes, or a counter in L2. Another block can be one
-// exchange ahead and no more, so whatever it writes to has two copies.
+// There are two roles. An owner computes the gates of kWidth units of one sequence, and sends its values to
+// each block of the team. A Product multiplies what the block received. Where the block has room they are
+// different warps, so that the owners' loads and stores overlap the product; otherwise threads play both.
+//
+// A block barrier separates the product from the owners' reading of its partial sums. The exchange is the
+// other synchronisation: a block barrier, the cluster's mailboxes, or a counter in L2. Another block can be
+// one exchange ahead and no more, so whatever it writes to has two copies.
 #pragma once
 
 #include "gru/products.cuh"
@@ -14,12 +16,16 @@ namespace paddle_ops::gru {
 // A cooperative team's part of the scratch memory, zeroed before the launch: a counter on a line of its own,
 // then the two copies of the operands.
 constexpr int kCounterBytes = 128;
-constexpr int64_t exchange_bytes(const Plan& plan) { return kCounterBytes + round_up(2 * plan.operand_bytes, kCounterBytes); }
+constexpr int64_t exchange_bytes(const Plan& plan) {
+  return kCounterBytes + round_up(2 * plan.operand_bytes, kCounterBytes);
+}
 
 template <class T, class Product, int kUnitsPerThread, bool kBackward>
 class TeamMatrix {
  public:
-  static constexpr int kWidth = kUnitsPerThread, kThreads = kMaxTeamThreads, kBlocksPerSm = 1;
+  static constexpr int kWidth = kUnitsPerThread, kThreads = max_team_threads(Product::kWeightWords, kWidth),
+                       kBlocksPerSm = 1;
+  static constexpr bool kIsTeam = true;
   static constexpr RingShape kRing = ring_shape(false, kWidth, sizeof(T), kBackward);
   using Units = std::array<float, kWidth>;
   using Sums = std::array<Units, kBackward ? 1 : 3>;
@@ -27,15 +33,17 @@ class TeamMatrix {
   __device__ TeamMatrix(const Plan& plan, int hidden, char* exchange)
       : plan_(plan),
         product_(plan),
-        column_(threadIdx.x / (plan.units / kWidth)),
+        in_owner_warp_(threadIdx.x - plan.first_owner < plan.owners),
+        column_(in_owner_warp_ ? owner() / (plan.units / kWidth) : plan.columns),
         first_unit_(blockIdx.x % plan.blocks * plan.units),
-        unit_(first_unit_ + threadIdx.x % (plan.units / kWidth) * kWidth),
+        unit_(first_unit_ + unsigned(owner()) % (plan.units / kWidth) * kWidth),
         is_owner_(column_ < plan.columns && unit_ < hidden),
-        is_signaller_(threadIdx.x == blockDim.x - 1),
+        is_signaller_(threadIdx.x == (plan.first_owner > 0 ? 0 : blockDim.x - 1)),
         vector_bytes_(plan.columns * hidden * sizeof(typename Product::Operand)),
         operand_offset_(pin(operand_offset())),
         operands_(dynamic_shared()),
-        partials_(dynamic_shared() + plan.partials_at + column_ * plan.partial_stride + (unit_ - first_unit_) * kSums * sizeof(float)),
+        partials_(dynamic_shared() + plan.partials_at + min(column_, plan.columns - 1) * plan.partial_stride +
+                  (unit_ - first_unit_) * kSums * sizeof(float)),
         mailboxes_(mailboxes()),
         exchange_(exchange + blockIdx.x / plan.blocks * exchange_bytes(plan)) {
     // Nobody writes the padding of the operands and of the slices, which must add nothing.
@@ -50,6 +58,8 @@ class TeamMatrix {
     cluster_sync();
   }
 
+  __device__ bool in_owner_warp() const { return in_owner_warp_; }
+  __device__ int owner() const { return threadIdx.x - plan_.first_owner; }
   __device__ int column() const { return column_; }
   __device__ int unit() const { return unit_; }
 
@@ -65,29 +75,36 @@ class TeamMatrix {
 
   // Work between `send` and `multiply` hides behind the exchange.
   template <size_t kVectors>
-  __device__ void send(const std::array<Units, kVectors>& vectors) {
+  __device__ void send(Strategy strategy, const std::array<Units, kVectors>& vectors) {
     using Operand = Pack<typename Product::Operand, kWidth>;
     Operand operands[kVectors];
     for (int v = 0; v < kVectors; ++v) operands[v] = Product::to_operand(vectors[v]);
     const auto store_to = [&](char* buffer) {
       for (int v = 0; v < kVectors; ++v) {
-        if (is_owner_) *reinterpret_cast<Operand*>(buffer + operand_offset_ + v * Product::kSliceBytes) = operands[v];
+        if (is_owner_)
+          *reinterpret_cast<Operand*>(buffer + operand_offset_ + v * Product::kSliceBytes) = operands[v];
       }
     };
 
-    if (plan_.strategy == Strategy::Cluster) {
-      char* slot = operands_.at<char>(copy() + operand_offset_);
+    if (strategy == Strategy::Cluster) {
+      const auto send_to = [&](int rank) {
+        char* slot = operands_.at<char>(copy() + operand_offset_);
+        for (int v = 0; v < kVectors; ++v) mailbox().send(rank, slot + v * Product::kSliceBytes, operands[v]);
+      };
+      if (is_owner_) {
+        // Four to a branch: a send cannot be predicated.
+        int rank = 0;
 #pragma unroll 1
-      for (int first = 0; is_owner_ && first < plan_.blocks; first += 4) {
-#pragma unroll
-        for (int i = 0; i < 4 * kVectors; ++i) {
-          const int rank = first + i / kVectors, v = i % kVectors;
-          if (rank < plan_.blocks) mailbox().send(rank, slot + v * Product::kSliceBytes, operands[v]);
+        for (; rank + 4 <= plan_.blocks; rank += 4) {
+          for (int i = 0; i < 4; ++i) send_to(rank + i);
         }
+#pragma unroll 1
+        for (; rank < plan_.blocks; ++rank) send_to(rank);
       }
       if (is_signaller_) mailbox().expect(kVectors * vector_bytes_);
-    } else if (plan_.strategy == Strategy::Block) {
+    } else if (strategy == Strategy::Block) {
       store_to(operands_.at<char>());
+      __syncthreads();
     } else {
       store_to(exchange_ + kCounterBytes + copy());
       __syncthreads();
@@ -97,21 +114,15 @@ class TeamMatrix {
 
   // Multiplies what was last sent by the weights of kCount gates from kFirst.
   template <int kFirst, int kCount>
-  __device__ void multiply() {
-    int buffer = 0;
-    if (plan_.strategy == Strategy::Cluster) {
-      buffer = copy();
-      mailbox().receive(exchanges_ / 2);
-    } else {
-      if (plan_.strategy == Strategy::Grid) fetch_from_l2();
-      __syncthreads();
-    }
-    product_.template multiply<kFirst, kCount>(plan_, buffer);
+  __device__ void multiply(Strategy strategy) {
+    if (strategy == Strategy::Cluster) mailbox().receive(exchanges_ / 2);
+    if (strategy == Strategy::Grid) fetch_from_l2();
+    product_.template multiply<kFirst, kCount>(plan_, strategy == Strategy::Cluster ? copy() : 0);
     ++exchanges_;
     __syncthreads();
   }
 
-  // For an owner, the results of the last `multiply`, by gate.
+  // In an owner warp, the results of the last `multiply`, by gate.
   __device__ Sums sums() const {
     constexpr int kAtOnce = slices_at_once(kWidth);
     std::array<float, kSums * kWidth> totals{};
@@ -170,10 +181,12 @@ class TeamMatrix {
     }
     commit_copies();
     await_copies<0>();
+    __syncthreads();
   }
 
   const Plan& plan_;
   Product product_;
+  bool in_owner_warp_;
   int column_, first_unit_, unit_;
   bool is_owner_, is_signaller_;
   int vector_bytes_;  // that a block receives

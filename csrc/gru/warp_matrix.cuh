@@ -21,6 +21,10 @@ class WarpMatrix {
         vector_(dynamic_shared() + column() * kUnits * sizeof(float)),
         is_owner_(unit() < hidden) {}
 
+  static constexpr bool kIsTeam = false;
+
+  __device__ bool in_owner_warp() const { return true; }
+  __device__ int owner() const { return threadIdx.x; }
   __device__ int column() const { return threadIdx.x / kUnits; }
   __device__ int unit() const { return threadIdx.x % kUnits; }
 
@@ -40,13 +44,13 @@ class WarpMatrix {
   __device__ void set_biases(const Sums& biases) { biases_ = biases; }
 
   template <size_t kVectors>
-  __device__ void send(const std::array<Units, kVectors>& vectors) {
+  __device__ void send(Strategy, const std::array<Units, kVectors>& vectors) {
     __syncwarp();
     for (int v = 0; v < kVectors; ++v) own_.at<float>()[v * kThreads] = is_owner_ ? vectors[v][0] : 0;
   }
 
   template <int kFirst, int kCount>
-  __device__ void multiply() {
+  __device__ void multiply(Strategy) {
     __syncwarp();
     float chains[kCount][2] = {};  // two a gate halve the latency
 #pragma unroll

@@ -29,7 +29,7 @@ constexpr int kPacks = kPersistentPacks;
 
 struct KernelParams : BackwardParams {
   int64_t row_step;  // the rows that the grid holds at once
-  void* partials;  // [teams, 2, columns], or null if neither parameter's gradient is wanted
+  void* partials;    // [teams, 2, columns], or null if neither parameter's gradient is wanted
 };
 
 // Adds one gradient over the block's rows, through shared memory, and writes it to `partial_row`.
@@ -89,7 +89,8 @@ __global__ void __launch_bounds__(kMaxPersistentRowThreads, 1)
   Real next_mean = statistic(params.mean, slice.row), next_variance = statistic(params.variance, slice.row);
   Pack<Parameter, kWidth> weights[kPacks];
 #pragma unroll
-  for (int i = 0; i < kPacks; ++i) weights[i] = slice.load_columns(static_cast<const Parameter*>(params.weight), i, 1);
+  for (int i = 0; i < kPacks; ++i)
+    weights[i] = slice.load_columns(static_cast<const Parameter*>(params.weight), i, 1);
 
   Values<In, kWidth> grad_weight[kPacks] = {}, grad_bias[kPacks] = {};
   const Real inverse_columns = 1 / Real(plan.matrix.columns);
@@ -144,7 +145,8 @@ __global__ void __launch_bounds__(kMaxPersistentRowThreads, 1)
   }
 
   if (!params.partials || team.only_measures()) return;
-  Real* partial_rows = static_cast<Real*>(params.partials) + int64_t(blockIdx.x / plan.slices) * 2 * plan.matrix.columns;
+  Real* partial_rows =
+      static_cast<Real*>(params.partials) + int64_t(blockIdx.x / plan.slices) * 2 * plan.matrix.columns;
   const RowSlice<kWidth, kRagged> first(plan);
   write_partial_row(first, plan, grad_weight, partial_rows);
   write_partial_row(first, plan, grad_bias, partial_rows + plan.matrix.columns);
@@ -162,13 +164,15 @@ void backward(Context& context, const BackwardParams& params) {
 
   with_types(problem, [&]<class In, class Parameter, class Out>() {
     with_constant<false, true>(plan.matrix.is_ragged(), [&]<bool kRagged>() {
-      launch_rows(context, PADDLE_OPS_ROW_NAMES("layer_norm_grad"), backward_persistent<In, Parameter, Out, kRagged>,
-                  plan, KernelParams{params, teams * plan.rows_per_block, partials});
+      launch_rows(context, PADDLE_OPS_ROW_NAMES("layer_norm_grad"),
+                  backward_persistent<In, Parameter, Out, kRagged>, plan,
+                  KernelParams{params, teams * plan.rows_per_block, partials});
     });
   });
   if (!parameters) return;
-  const FoldJob jobs[] = {{{partials, teams, 2 * columns}, columns, params.grad_weight},
-                          {{advance(partials, real, columns), teams, 2 * columns}, columns, params.grad_bias}};
+  const FoldJob jobs[] = {
+      {{partials, teams, 2 * columns}, columns, params.grad_weight},
+      {{advance(partials, real, columns), teams, 2 * columns}, columns, params.grad_bias}};
   fold(context, problem.parameter_type, jobs);
 }
 

@@ -102,8 +102,8 @@ void forward(Context& context, const ForwardParams& params) {
   const RowPlan plan = plan_forward(params.problem, context.device);
   with_types(params.problem, [&]<class In, class Parameter, class Out>() {
     with_row_constants<kPackWidth<In, Out>>(plan, [&]<int kPacks, bool kRagged>() {
-      launch_rows(context, PADDLE_OPS_ROW_NAMES("layer_norm"), forward_rows<In, Parameter, Out, kPacks, kRagged>, plan,
-                  params);
+      launch_rows(context, PADDLE_OPS_ROW_NAMES("layer_norm"),
+                  forward_rows<In, Parameter, Out, kPacks, kRagged>, plan, params);
     });
   });
 }

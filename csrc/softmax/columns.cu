@@ -21,7 +21,9 @@ struct Forward {
   ForwardParams params;
 
   __device__ static Step padding() { return Step::filled(narrow<In>(Real(-INFINITY))); }
-  __device__ Step load(int64_t at) const { return load_pack<kWidth>(static_cast<const In*>(params.input) + at); }
+  __device__ Step load(int64_t at) const {
+    return load_pack<kWidth>(static_cast<const In*>(params.input) + at);
+  }
 
   __device__ void add(Summaries& summaries, const Step (&chunk)[kColumnDepth]) const {
     for (int e = 0; e < kWidth; ++e) {
@@ -172,7 +174,8 @@ void run(Context& context, const char* name, const Params& params, const ColumnP
     with_constant<1, kColumnPackWidth>(plan.width, [&]<int kWidth>() {
       using Summaries = typename Op<In, Out, kWidth>::Summaries;
       const auto kernel = columns<Op<In, Out, kWidth>, kWidth>;
-      if (plan.slices == 1) return launch(context, name, kernel, plan.shape, {params}, plan, Pass::Only, nullptr);
+      if (plan.slices == 1)
+        return launch(context, name, kernel, plan.shape, {params}, plan, Pass::Only, nullptr);
 
       const int64_t packs = problem.outer * problem.inner / kWidth;
       auto* of_slices = static_cast<Summaries*>(context.scratch(plan.slices * packs * sizeof(Summaries)));

@@ -1,4 +1,3 @@
-#include <cstdlib>
 #include "softmax/softmax.h"
 
 namespace paddle_ops::softmax {
@@ -8,10 +7,9 @@ RowPlan plan_rows(const Problem& problem, bool backward, const DeviceLimits& dev
   return paddle_ops::plan_rows(matrix, backward ? kBackwardValuesPerPack : matrix.width, device);
 }
 
-static int knob(const char* name, int otherwise) { const char* v = getenv(name); return v ? atoi(v) : otherwise; }
-
 ColumnPlan plan_columns(const Problem& problem, const DeviceLimits& device) {
-  const int kLineBytes = knob("PO_LINE", 128), kBlocksPerSm = knob("PO_CBLOCKS", 4);
+  // With half a line across, an [8192, 1024] tensor takes 70 us instead of 41.
+  constexpr int kLineBytes = 128, kBlocksPerSm = 4;
   const int width = problem.inner % kColumnPackWidth == 0 ? kColumnPackWidth : 1;
   const int64_t inner_packs = problem.inner / width, packs = problem.outer * inner_packs;
 
@@ -25,7 +23,8 @@ ColumnPlan plan_columns(const Problem& problem, const DeviceLimits& device) {
   const int64_t wanted_slices = std::max<int64_t>(1, device.sm_count * kBlocksPerSm / tiles);
   const int64_t slice_length = round_up(ceil_div(problem.length, wanted_slices), chunk);
   const int slices = ceil_div(problem.length, slice_length);
-  return {width, across, along, tiles, slices, slice_length, {.grid = tiles * slices, .block = across * along}};
+  return {
+      width, across, along, tiles, slices, slice_length, {.grid = tiles * slices, .block = across * along}};
 }
 
 }  // namespace paddle_ops::softmax

@@ -10,7 +10,8 @@
 namespace paddle_ops::softmax {
 namespace {
 
-template <class In, class Out, int kPacks, bool kRagged, int kWidth = kPackWidth<In, Out>, class Real = Accumulator<In>>
+template <class In, class Out, int kPacks, bool kRagged, int kWidth = kPackWidth<In, Out>,
+          class Real = Accumulator<In>>
 __global__ void __launch_bounds__(kMaxRowThreads)
     forward_rows(ForwardParams params, RowPlan plan, Summaries<Normalizer<Real>> summaries) {
   const RowSlice<kWidth, kRagged> slice(plan);
@@ -34,10 +35,12 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   Real sum = 0;
   if (params.problem.log) {
 #pragma unroll
-    for (int i = 0; i < kPacks; ++i) sum += sum_of(map(x[i], [&](Real value) { return flushed_exponential(value - pivot); }));
+    for (int i = 0; i < kPacks; ++i)
+      sum += sum_of(map(x[i], [&](Real value) { return flushed_exponential(value - pivot); }));
   } else {
 #pragma unroll
-    for (int i = 0; i < kPacks; ++i) sum += sum_of(x[i] = map(x[i], [&](Real value) { return exponential(value - pivot); }));
+    for (int i = 0; i < kPacks; ++i)
+      sum += sum_of(x[i] = map(x[i], [&](Real value) { return exponential(value - pivot); }));
   }
   const auto row = team.whole_row({max, team.sum(sum)}, slice.row, slice.index);
   if (team.only_measures()) return;
@@ -53,7 +56,8 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   }
 }
 
-template <class In, class Out, int kPacks, bool kRagged, int kWidth = kPackWidth<In, Out>, class Real = Accumulator<In>>
+template <class In, class Out, int kPacks, bool kRagged, int kWidth = kPackWidth<In, Out>,
+          class Real = Accumulator<In>>
 __global__ void __launch_bounds__(kMaxRowThreads)
     backward_rows(BackwardParams params, RowPlan plan, Summaries<GradientSum<Real>> summaries) {
   const RowSlice<kWidth, kRagged> slice(plan);
@@ -93,7 +97,8 @@ __global__ void __launch_bounds__(kMaxRowThreads)
 void run_rows(Context& context, const ForwardParams& params, const RowPlan& plan) {
   with_float_types(params.problem.input_type, params.problem.output_type, [&]<class In, class Out>() {
     with_row_constants<kPackWidth<In, Out>>(plan, [&]<int kPacks, bool kRagged>() {
-      launch_rows(context, PADDLE_OPS_ROW_NAMES("softmax"), forward_rows<In, Out, kPacks, kRagged>, plan, params);
+      launch_rows(context, PADDLE_OPS_ROW_NAMES("softmax"), forward_rows<In, Out, kPacks, kRagged>, plan,
+                  params);
     });
   });
 }
@@ -101,7 +106,8 @@ void run_rows(Context& context, const ForwardParams& params, const RowPlan& plan
 void run_rows(Context& context, const BackwardParams& params, const RowPlan& plan) {
   with_float_types(params.problem.input_type, params.problem.output_type, [&]<class In, class Out>() {
     with_row_constants<kBackwardValuesPerPack>(plan, [&]<int kPacks, bool kRagged>() {
-      launch_rows(context, PADDLE_OPS_ROW_NAMES("softmax_grad"), backward_rows<In, Out, kPacks, kRagged>, plan, params);
+      launch_rows(context, PADDLE_OPS_ROW_NAMES("softmax_grad"), backward_rows<In, Out, kPacks, kRagged>,
+                  plan, params);
     });
   });
 }

@@ -46,10 +46,10 @@ constexpr int kColumnDepth = 8;  // steps along the axis that a thread holds at 
 constexpr int kColumnPackWidth = 4;
 
 struct ColumnPlan {
-  int width;            // columns of a thread: kColumnPackWidth or 1
-  int across, along;    // threads of a block, over columns and over the axis
-  int64_t tiles;        // blocks over the columns
-  int slices;           // blocks over the axis; more than one takes two passes
+  int width;          // columns of a thread: kColumnPackWidth or 1
+  int across, along;  // threads of a block, over columns and over the axis
+  int64_t tiles;      // blocks over the columns
+  int slices;         // blocks over the axis; more than one takes two passes
   int64_t slice_length;
   LaunchShape shape;
 };

@@ -5,7 +5,8 @@
 namespace paddle_ops::ops {
 namespace {
 
-constexpr std::string_view kActivationNames[] = {"identity", "relu", "sigmoid", "tanh", "gelu", "gelu_tanh", "silu"};
+constexpr std::string_view kActivationNames[] = {"identity", "relu",      "sigmoid", "tanh",
+                                                 "gelu",     "gelu_tanh", "silu"};
 
 }  // namespace
 
@@ -18,8 +19,8 @@ void Checks::floating(const char* name, const Tensor& tensor) const {
 }
 
 void Checks::rank(const char* name, const Tensor& tensor, int64_t expected) const {
-  TORCH_CHECK(tensor.dim() == expected, op, ": ", name, " must have ", expected, " dimensions, but has shape ",
-              tensor.sym_sizes());
+  TORCH_CHECK(tensor.dim() == expected, op, ": ", name, " must have ", expected,
+              " dimensions, but has shape ", tensor.sym_sizes());
 }
 
 void Checks::shape(const char* name, const Tensor& tensor, c10::SymIntArrayRef expected) const {
@@ -33,11 +34,12 @@ void Checks::dtype(const char* name, const Tensor& tensor, at::ScalarType expect
 }
 
 void Checks::device(const char* name, const Tensor& tensor, const Tensor& input) const {
-  TORCH_CHECK(tensor.device() == input.device(), op, ": ", name, " must be on the input's device, ", input.device(),
-              ", but is on ", tensor.device());
+  TORCH_CHECK(tensor.device() == input.device(), op, ": ", name, " must be on the input's device, ",
+              input.device(), ", but is on ", tensor.device());
 }
 
-void Checks::operand(const char* name, const Tensor& tensor, const Tensor& input, c10::SymIntArrayRef expected) const {
+void Checks::operand(const char* name, const Tensor& tensor, const Tensor& input,
+                     c10::SymIntArrayRef expected) const {
   device(name, tensor, input);
   dtype(name, tensor, input.scalar_type());
   shape(name, tensor, expected);
@@ -52,7 +54,8 @@ int64_t Checks::axis(const char* name, int64_t axis, int64_t rank) const {
 Activation Checks::activation(const char* name, std::string_view value, Activation last) const {
   const c10::ArrayRef allowed(kActivationNames, int(last) + 1);
   const auto found = std::ranges::find(allowed, value);
-  TORCH_CHECK_VALUE(found != allowed.end(), op, ": ", name, " must be one of ", allowed, ", but is '", value, "'");
+  TORCH_CHECK_VALUE(found != allowed.end(), op, ": ", name, " must be one of ", allowed, ", but is '", value,
+                    "'");
   return Activation(found - allowed.begin());
 }
 
@@ -82,7 +85,8 @@ bool autocasts_to_float(const Tensor& input) {
 
 Tensor autocast_down(const Tensor& tensor) {
   const at::DeviceType device = tensor.device().type();
-  if (!at::autocast::is_autocast_available(device) || !at::autocast::is_autocast_enabled(device)) return tensor;
+  if (!at::autocast::is_autocast_available(device) || !at::autocast::is_autocast_enabled(device))
+    return tensor;
   return at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), tensor, device);
 }
 

@@ -17,7 +17,8 @@ struct Checks {
   void dtype(const char* name, const Tensor& tensor, at::ScalarType expected) const;
   void device(const char* name, const Tensor& tensor, const Tensor& input) const;
   // The input's device and dtype, and this shape.
-  void operand(const char* name, const Tensor& tensor, const Tensor& input, c10::SymIntArrayRef expected) const;
+  void operand(const char* name, const Tensor& tensor, const Tensor& input,
+               c10::SymIntArrayRef expected) const;
   // Counted from the front.
   int64_t axis(const char* name, int64_t axis, int64_t rank) const;
   // One of the activations up to `last`.
@@ -31,7 +32,9 @@ inline DType dtype_of(const Tensor& tensor) { return dtype_of(tensor.scalar_type
 
 inline bool is_half_precision(at::ScalarType type) { return type == at::kHalf || type == at::kBFloat16; }
 inline bool present(const MaybeTensor& tensor) { return tensor && tensor->defined(); }
-inline MaybeTensor maybe(const Tensor& tensor) { return tensor.defined() ? MaybeTensor(tensor) : std::nullopt; }
+inline MaybeTensor maybe(const Tensor& tensor) {
+  return tensor.defined() ? MaybeTensor(tensor) : std::nullopt;
+}
 
 // Whether autocast asks for float32 results from this input, as it does of torch's softmax and layer_norm.
 bool autocasts_to_float(const Tensor& input);
@@ -47,6 +50,8 @@ Tensor allocate(const Tensor& like, c10::SymIntArrayRef sizes, at::ScalarType dt
 
 // Null for an undefined tensor.
 inline const void* data(const Tensor& tensor) { return tensor.defined() ? tensor.const_data_ptr() : nullptr; }
-inline void* mutable_data(const Tensor& tensor) { return tensor.defined() ? tensor.mutable_data_ptr() : nullptr; }
+inline void* mutable_data(const Tensor& tensor) {
+  return tensor.defined() ? tensor.mutable_data_ptr() : nullptr;
+}
 
 }  // namespace paddle_ops::ops

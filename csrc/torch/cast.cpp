@@ -55,7 +55,8 @@ Tensor autograd(const Tensor& input, at::ScalarType dtype) {
 
 Tensor cast(const Tensor& input, at::ScalarType dtype) {
   if (input.scalar_type() == dtype) return input;
-  const bool covered = dtype_of(input.scalar_type()) && dtype_of(dtype) && input.layout() == at::kStrided && !input.is_nested();
+  const bool covered = dtype_of(input.scalar_type()) && dtype_of(dtype) && input.layout() == at::kStrided &&
+                       !input.is_nested();
   return covered && !needs_reference(input) ? Cast::call(input, dtype) : input.to(dtype);
 }
 

@@ -13,7 +13,8 @@
 namespace paddle_ops::ops {
 
 bool matmul_allows_tf32() {
-  return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) == at::Float32Precision::TF32;
+  return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
+         at::Float32Precision::TF32;
 }
 
 bool rnn_allows_tf32() { return at::globalContext().allowTF32CuDNN(at::Float32Op::RNN); }
@@ -35,10 +36,7 @@ class TorchContext final : public Context {
     return scratch_.emplace_back(c10::cuda::CUDACachingAllocator::get()->allocate(bytes)).get();
   }
 
-  Blas blas() override {
-    return {at::cuda::getCurrentCUDABlasLtHandle(), at::cuda::getCUDABlasLtWorkspace(),
-            at::cuda::getCUDABlasLtWorkspaceSize()};
-  }
+  cublasLtContext* blas() override { return at::cuda::getCurrentCUDABlasLtHandle(); }
 
   void launched(const char* kernel, const LaunchShape& shape) override { debug::record({kernel, shape}); }
 

@@ -13,8 +13,8 @@ bool detail::has_tangent(const Tensor& tensor) { return tensor._fw_grad(/*level=
 bool detail::is_beyond_kernels(const Tensor& tensor) {
   using enum c10::DispatchKey;
   constexpr c10::DispatchKeySet kWrappers({FuncTorchBatched, FuncTorchGradWrapper, Batched});
-  return !(tensor.is_cuda() || tensor.is_meta()) || tensor.key_set().has_any(kWrappers) || has_tangent(tensor) ||
-         c10::impl::tls_is_dispatch_key_included(FuncTorchDynamicLayerFrontMode);
+  return !(tensor.is_cuda() || tensor.is_meta()) || tensor.key_set().has_any(kWrappers) ||
+         has_tangent(tensor) || c10::impl::tls_is_dispatch_key_included(FuncTorchDynamicLayerFrontMode);
 }
 
 variable_list call_reference(const char* name, torch::jit::Stack arguments) {
@@ -26,7 +26,8 @@ variable_list call_reference(const char* name, torch::jit::Stack arguments) {
   find_operator(std::string("_reference_") + name).callBoxed(arguments);
 
   variable_list results;
-  for (const c10::IValue& result : arguments) results.push_back(result.isNone() ? Tensor() : result.toTensor());
+  for (const c10::IValue& result : arguments)
+    results.push_back(result.isNone() ? Tensor() : result.toTensor());
   return results;
 }
 
@@ -51,7 +52,8 @@ variable_list differentiate(const variable_list& inputs, const variable_list& gr
 
   variable_list grads(inputs.size());
   if (roots.empty()) return grads;
-  const variable_list found = torch::autograd::grad(roots, variables, seeds, create_graph, create_graph, /*allow_unused=*/true);
+  const variable_list found =
+      torch::autograd::grad(roots, variables, seeds, create_graph, create_graph, /*allow_unused=*/true);
   for (size_t i = 0, next = 0; i < inputs.size(); ++i) {
     if (is_variable(inputs[i])) grads[i] = found[next++];
   }

@@ -18,7 +18,8 @@ c10::OperatorHandle find_operator(const std::string& name);
 template <auto kFunction>
 void define_public(torch::Library& library, const char* name, const char* signature) {
   library.def((std::string(name) + signature).c_str(), {at::Tag::pt2_compliant_tag});
-  for (auto key : {c10::DispatchKey::CompositeImplicitAutograd, c10::DispatchKey::FuncTorchBatchedDecomposition}) {
+  for (auto key :
+       {c10::DispatchKey::CompositeImplicitAutograd, c10::DispatchKey::FuncTorchBatchedDecomposition}) {
     library.impl(name, torch::dispatch(key, kFunction));
   }
 }
@@ -30,8 +31,8 @@ class Primitive {
  public:
   using Signature = std::remove_pointer_t<decltype(kKernel)>;
 
-  static void define(torch::Library& library, const char* name, const char* signature, Signature* autograd = nullptr,
- c10::DispatchKey backend = c10::DispatchKey::CUDA) {
+  static void define(torch::Library& library, const char* name, const char* signature,
+                     Signature* autograd = nullptr, c10::DispatchKey backend = c10::DispatchKey::CUDA) {
     name_ = name;
     library.def((std::string(name) + signature).c_str(), {at::Tag::pt2_compliant_tag});
     library.impl(name, torch::dispatch(backend, kKernel));

@@ -15,7 +15,8 @@ class MatrixView {
  public:
   MatrixView(const Tensor& tensor, bool may_transpose) : tensor_(tensor) {
     if (!tensor.defined()) return;
-    const int64_t columns = tensor.size(-1), rows = c10::multiply_integers(tensor.sizes().slice(0, tensor.dim() - 1));
+    const int64_t columns = tensor.size(-1),
+                  rows = c10::multiply_integers(tensor.sizes().slice(0, tensor.dim() - 1));
     matrix = {nullptr, rows, columns, std::max<int64_t>(columns, 1)};
     if (!tensor.is_contiguous()) {
       tensor_ = tensor.reshape({rows, columns});
@@ -43,26 +44,32 @@ c10::SymDimVector with_last_size(const Tensor& tensor, const c10::SymInt& size) 
 }
 
 // The weight is [N, K] with any strides. Returns the output, and the preactivation if it is to be kept.
-TensorPair forward_kernel(const Tensor& input, const Tensor& weight, const MaybeTensor& bias, int64_t activation, bool keep) {
+TensorPair forward_kernel(const Tensor& input, const Tensor& weight, const MaybeTensor& bias,
+                          int64_t activation, bool keep) {
   const c10::SymDimVector sizes = with_last_size(input, weight.sym_size(0));
   Tensor output = allocate(input, sizes, input.scalar_type());
   Tensor preactivation = keep ? allocate(input, sizes, input.scalar_type()) : Tensor();
   on_gpu(input, [&](Context& context) {
     if (output.numel() == 0) return;
     const MatrixView x(input, false), w(weight, true);
-    fc::forward(context, {{x.matrix, w.matrix.t(), dtype_of(input), Activation(activation), matmul_allows_tf32()},
-                          data(packed(bias)), mutable_data(output), mutable_data(preactivation)});
+    fc::forward(context,
+                {{x.matrix, w.matrix.t(), dtype_of(input), Activation(activation), matmul_allows_tf32()},
+                 data(packed(bias)),
+                 mutable_data(output),
+                 mutable_data(preactivation)});
   });
   return {output, preactivation};
 }
 
 // The input is given if the weight's gradient is wanted, and the weight if the input's is.
 TensorTriple backward_kernel(const Tensor& grad_output, const MaybeTensor& input, const MaybeTensor& weight,
-                             const MaybeTensor& saved, int64_t activation, bool column_major, bool wants_bias) {
+                             const MaybeTensor& saved, int64_t activation, bool column_major,
+                             bool wants_bias) {
   const at::ScalarType dtype = grad_output.scalar_type();
   const c10::SymInt n = grad_output.sym_size(-1);
   const c10::SymInt k = present(input) ? input->sym_size(-1) : present(weight) ? weight->sym_size(1) : 0;
-  Tensor grad_input = present(weight) ? allocate(grad_output, with_last_size(grad_output, k), dtype) : Tensor();
+  Tensor grad_input =
+      present(weight) ? allocate(grad_output, with_last_size(grad_output, k), dtype) : Tensor();
   Tensor grad_bias = wants_bias ? allocate(grad_output, {n}, dtype) : Tensor();
   Tensor grad_weight;
   if (present(input)) {
@@ -74,9 +81,14 @@ TensorTriple backward_kernel(const Tensor& grad_output, const MaybeTensor& input
     x.matrix.rows = c10::multiply_integers(grad_output.sizes().slice(0, grad_output.dim() - 1));
     x.matrix.columns = w.matrix.columns = k.expect_int();
     w.matrix.rows = n.expect_int();
-    fc::backward(context, {{x.matrix, w.matrix.t(), dtype_of(grad_output), Activation(activation), matmul_allows_tf32()},
-                           data(packed(grad_output)), data(packed(saved)), mutable_data(grad_input),
-                           mutable_data(grad_weight), mutable_data(grad_bias), !column_major});
+    fc::backward(context, {{x.matrix, w.matrix.t(), dtype_of(grad_output), Activation(activation),
+                            matmul_allows_tf32()},
+                           data(packed(grad_output)),
+                           data(packed(saved)),
+                           mutable_data(grad_input),
+                           mutable_data(grad_weight),
+                           mutable_data(grad_bias),
+                           !column_major});
   });
   return {grad_input, grad_weight, grad_bias};
 }
@@ -91,8 +103,11 @@ struct FcFunction : torch::autograd::Function<FcFunction> {
     auto [output, preactivation] = Forward::call_below_autograd(input, weight, bias, activation, keep);
     const bool activated = Activation(activation) != Activation::Identity;
     context->set_materialize_grads(false);
-    context->save_for_backward({weight.requires_grad() ? input : Tensor(), input.requires_grad() ? weight : Tensor(),
-                                keep ? preactivation : activated ? output : Tensor()});
+    context->save_for_backward({weight.requires_grad() ? input : Tensor(),
+                                input.requires_grad() ? weight : Tensor(),
+                                keep        ? preactivation
+                                : activated ? output
+                                            : Tensor()});
     // The weight's gradient takes the weight's layout, so that autograd need not copy it.
     context->saved_data["options"] = std::tuple(activation, weight.sym_stride(1) != 1, present(bias));
     return keep ? variable_list{output, preactivation} : variable_list{output};
@@ -101,25 +116,30 @@ struct FcFunction : torch::autograd::Function<FcFunction> {
   static variable_list backward(AutogradContext* context, variable_list grads) {
     grads.resize(2);
     const variable_list saved = context->get_saved_variables();
-    const auto [activation, column_major, has_bias] = context->saved_data["options"].to<std::tuple<int64_t, bool, bool>>();
+    const auto [activation, column_major, has_bias] =
+        context->saved_data["options"].to<std::tuple<int64_t, bool, bool>>();
     const Mask mask = needed_gradients(context, Mask{true, true, has_bias});
-    const MaybeTensor input = mask[1] ? maybe(saved[0]) : std::nullopt, weight = mask[0] ? maybe(saved[1]) : std::nullopt;
+    const MaybeTensor input = mask[1] ? maybe(saved[0]) : std::nullopt,
+                      weight = mask[0] ? maybe(saved[1]) : std::nullopt;
 
     variable_list results(4);
     // Only a higher derivative sends a gradient to the preactivation.
     if (grads[1].defined() || (grads[0].defined() && backward_needs_reference(grads[0]))) {
-      results = call_reference("linear_grad", {grads[0], grads[1], input, weight, saved[2], name_of(Activation(activation))});
+      results = call_reference(
+          "linear_grad", {grads[0], grads[1], input, weight, saved[2], name_of(Activation(activation))});
       results = {results[0], results[1], mask[2] ? results[2] : Tensor(), {}};
     } else if (grads[0].defined()) {
-      std::tie(results[0], results[1], results[2]) =
-          Backward::call_below_autograd(grads[0], input, weight, maybe(saved[2]), activation, column_major, mask[2]);
+      std::tie(results[0], results[1], results[2]) = Backward::call_below_autograd(
+          grads[0], input, weight, maybe(saved[2]), activation, column_major, mask[2]);
     }
     return results;
   }
 };
 
-TensorPair autograd(const Tensor& input, const Tensor& weight, const MaybeTensor& bias, int64_t activation, bool keep) {
-  if (!needs_autograd(input, weight, bias)) return Forward::call_below_autograd(input, weight, bias, activation, keep);
+TensorPair autograd(const Tensor& input, const Tensor& weight, const MaybeTensor& bias, int64_t activation,
+                    bool keep) {
+  if (!needs_autograd(input, weight, bias))
+    return Forward::call_below_autograd(input, weight, bias, activation, keep);
   variable_list results = FcFunction::apply(input, weight, bias, activation);
   results.resize(2);
   return {results[0], results[1]};
@@ -135,7 +155,8 @@ Tensor run(const Checks& check, const Tensor& input, const Tensor& weight, Maybe
     if (bias->dim() == 2 && bias->sym_size(0) == 1) bias = bias->squeeze(0);
     check.operand("bias", *bias, input, {weight.sym_size(0)});
   }
-  if (needs_reference(input, weight, bias)) return call_reference("linear", {input, weight, bias, name_of(activation)})[0];
+  if (needs_reference(input, weight, bias))
+    return call_reference("linear", {input, weight, bias, name_of(activation)})[0];
   const bool keep = slope_needs_input(activation) && needs_autograd(input, weight, bias);
   return std::get<0>(Forward::call(input, weight, bias, int64_t(activation), keep));
 }
@@ -167,12 +188,14 @@ Tensor fc(const Tensor& input, const Tensor& weight, const MaybeTensor& bias, Ma
 }
 
 TORCH_LIBRARY_FRAGMENT(paddle_ops, library) {
-  define_public<linear>(library, "linear", "(Tensor input, Tensor weight, Tensor? bias=None, str? activation=None) -> Tensor");
+  define_public<linear>(library, "linear",
+                        "(Tensor input, Tensor weight, Tensor? bias=None, str? activation=None) -> Tensor");
   define_public<fc>(library, "fc",
                     "(Tensor input, Tensor weight, Tensor? bias=None, str? activation=None, "
                     "int in_num_col_dims=1, bool padding_weights=False) -> Tensor");
-  Forward::define(library, "_fc_forward",
-                  "(Tensor input, Tensor weight, Tensor? bias, int activation, bool keep) -> (Tensor, Tensor)", autograd);
+  Forward::define(
+      library, "_fc_forward",
+      "(Tensor input, Tensor weight, Tensor? bias, int activation, bool keep) -> (Tensor, Tensor)", autograd);
   Backward::define(library, "_fc_backward",
                    "(Tensor grad_output, Tensor? input, Tensor? weight, Tensor? saved, int activation, "
                    "bool column_major, bool wants_bias) -> (Tensor, Tensor, Tensor)");

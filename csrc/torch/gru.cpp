@@ -1,7 +1,7 @@
 // The public GRU operators: each checks its own conventions and restates them as one layer.
 #include <ATen/TensorSubclassLikeUtils.h>
-#include <ATen/ops/cat.h>
 #include <ATen/TracerMode.h>
+#include <ATen/ops/cat.h>
 
 #include <numeric>
 
@@ -18,7 +18,8 @@ Tensor check_lengths_kernel(const Tensor& lengths, c10::SymInt limit, bool add_u
   if (lengths.is_meta()) return checked;
   const at::IntArrayRef values(checked.const_data_ptr<int64_t>(), checked.numel());
   for (int64_t length : values) {
-    TORCH_CHECK_VALUE(length >= 0 && length <= limit, "gru: lengths must be in [0, ", limit, "], but one is ", length);
+    TORCH_CHECK_VALUE(length >= 0 && length <= limit, "gru: lengths must be in [0, ", limit, "], but one is ",
+                      length);
   }
   const int64_t total = std::accumulate(values.begin(), values.end(), int64_t(0));
   TORCH_CHECK_VALUE(!add_up || total == limit, "dynamic_gru: lengths must add up to the input's ", limit,
@@ -28,7 +29,8 @@ Tensor check_lengths_kernel(const Tensor& lengths, c10::SymInt limit, bool add_u
 
 using CheckLengths = Primitive<check_lengths_kernel>;
 
-Tensor lengths_on_device(const Checks& check, const Tensor& lengths, const Tensor& input, const c10::SymInt& limit, bool add_up) {
+Tensor lengths_on_device(const Checks& check, const Tensor& lengths, const Tensor& input,
+                         const c10::SymInt& limit, bool add_up) {
   TORCH_CHECK(at::isIntegralType(lengths.scalar_type(), /*includeBool=*/false), check.op,
               ": lengths must have an integer dtype, but has ", lengths.scalar_type());
   if (lengths.is_cpu()) {
@@ -46,8 +48,9 @@ GruOptions with_activations(const Checks& check, GruOptions options, std::string
 }
 
 // `hx` comes as [D, B, H] if `stacked`, and otherwise as [B, H]; the final state leaves in the same shape.
-TensorPair run_padded(const Checks& check, Tensor input, MaybeTensor hx, bool stacked, variable_list parameters,
-                      MaybeTensor lengths, const MaybeTensor& resets, const GruOptions& options) {
+TensorPair run_padded(const Checks& check, Tensor input, MaybeTensor hx, bool stacked,
+                      variable_list parameters, MaybeTensor lengths, const MaybeTensor& resets,
+                      const GruOptions& options) {
   input = autocast_down(input);
   hx = autocast_down(hx);
   for (Tensor& parameter : parameters) parameter = autocast_down(parameter);
@@ -55,8 +58,10 @@ TensorPair run_padded(const Checks& check, Tensor input, MaybeTensor hx, bool st
   check.rank("input", input, 3);
   check.rank("weight_hh", parameters[1], 2);
   const c10::SymInt hidden = parameters[1].sym_size(1), gates = hidden * 3;
-  const c10::SymInt steps = input.sym_size(options.batch_first ? 1 : 0), batch = input.sym_size(options.batch_first ? 0 : 1);
-  TORCH_CHECK(hidden > 0, check.op, ": weight_hh must have at least one unit, but has shape ", parameters[1].sym_sizes());
+  const c10::SymInt steps = input.sym_size(options.batch_first ? 1 : 0),
+                    batch = input.sym_size(options.batch_first ? 0 : 1);
+  TORCH_CHECK(hidden > 0, check.op, ": weight_hh must have at least one unit, but has shape ",
+              parameters[1].sym_sizes());
 
   for (int d = 0; d < options.directions; ++d) {
     const gru::Parameters<Tensor> own = options.parameters_of(parameters, d);
@@ -106,13 +111,13 @@ TensorPair gru(const Tensor& input, const MaybeTensor& hx, const Tensor& weight_
                std::string_view activation, std::string_view gate_activation) {
   const Checks check{"gru"};
   const GruOptions options{1, present(bias_ih), present(bias_hh), reverse, batch_first, reset_after};
-  return run_padded(check, input, hx, false, list_parameters(weight_ih, weight_hh, bias_ih, bias_hh), lengths, resets,
-                    with_activations(check, options, activation, gate_activation));
+  return run_padded(check, input, hx, false, list_parameters(weight_ih, weight_hh, bias_ih, bias_hh), lengths,
+                    resets, with_activations(check, options, activation, gate_activation));
 }
 
 TensorPair gru_layer(const Tensor& input, const MaybeTensor& hx, at::TensorList parameters, bool has_biases,
-                     const MaybeTensor& lengths, const MaybeTensor& resets, bool batch_first, bool reset_after,
-                     std::string_view activation, std::string_view gate_activation) {
+                     const MaybeTensor& lengths, const MaybeTensor& resets, bool batch_first,
+                     bool reset_after, std::string_view activation, std::string_view gate_activation) {
   const Checks check{"GRU"};
   const int64_t each = has_biases ? 4 : 2, count = parameters.size();
   TORCH_CHECK(count == each || count == 2 * each, "GRU: parameters must hold ", each,
@@ -126,14 +131,15 @@ Tensor gru_cell(const Tensor& input, const MaybeTensor& hx, const Tensor& weight
                 const MaybeTensor& bias_ih, const MaybeTensor& bias_hh) {
   const Checks check{"GRUCell"};
   check.rank("input", input, 2);
-  const GruOptions options{.has_bias_ih = present(bias_ih), .has_bias_hh = present(bias_hh), .matmul_precision = true};
+  const GruOptions options{
+      .has_bias_ih = present(bias_ih), .has_bias_hh = present(bias_hh), .matmul_precision = true};
   return std::get<1>(run_padded(check, input.unsqueeze(0), hx, false,
                                 list_parameters(weight_ih, weight_hh, bias_ih, bias_hh), {}, {}, options));
 }
 
-Tensor dynamic_gru(const Tensor& given_input, const Tensor& lengths, const Tensor& given_weight, const MaybeTensor& given_bias,
-                   const MaybeTensor& given_h0, bool is_reverse, bool origin_mode, std::string_view activation,
-                   std::string_view gate_activation) {
+Tensor dynamic_gru(const Tensor& given_input, const Tensor& lengths, const Tensor& given_weight,
+                   const MaybeTensor& given_bias, const MaybeTensor& given_h0, bool is_reverse,
+                   bool origin_mode, std::string_view activation, std::string_view gate_activation) {
   const Checks check{"dynamic_gru"};
   const Tensor input = autocast_down(given_input), weight = autocast_down(given_weight);
   MaybeTensor bias = autocast_down(given_bias), h0 = autocast_down(given_h0);
@@ -142,7 +148,8 @@ Tensor dynamic_gru(const Tensor& given_input, const Tensor& lengths, const Tenso
   check.rank("weight", weight, 2);
   check.rank("lengths", lengths, 1);
   const c10::SymInt size = weight.sym_size(0), rows = input.sym_size(0);
-  TORCH_CHECK(size > 0, "dynamic_gru: weight must have at least one unit, but has shape ", weight.sym_sizes());
+  TORCH_CHECK(size > 0, "dynamic_gru: weight must have at least one unit, but has shape ",
+              weight.sym_sizes());
   check.operand("weight", weight, input, {size, size * 3});
   check.shape("input", input, {rows, size * 3});
   if (present(bias)) {
@@ -153,12 +160,16 @@ Tensor dynamic_gru(const Tensor& given_input, const Tensor& lengths, const Tenso
     check.operand("h0", *h0, input, {lengths.sym_size(0), size});
     h0 = h0->unsqueeze(0);
   }
-  GruOptions options{.has_bias_ih = present(bias), .reverse = is_reverse, .reset_after = false, .paddle = true,
+  GruOptions options{.has_bias_ih = present(bias),
+                     .reverse = is_reverse,
+                     .reset_after = false,
+                     .paddle = true,
                      .update_keeps_state = origin_mode};
   options = with_activations(check, options, activation, gate_activation);
   const Tensor device_lengths = lengths_on_device(check, lengths, input, rows, true);
   // A traced graph must not keep one call's lengths.
-  const bool readable = lengths.is_cpu() && !at::isTensorSubclassLike(lengths) && !at::tracer::impl::is_dispatch_enabled();
+  const bool readable =
+      lengths.is_cpu() && !at::isTensorSubclassLike(lengths) && !at::tracer::impl::is_dispatch_enabled();
   if (readable && lengths.numel() > 0) options.longest = lengths.max().item<int64_t>();
 
   variable_list parameters{to_torch_layout(weight)};
@@ -172,19 +183,21 @@ TORCH_LIBRARY_FRAGMENT(paddle_ops, library) {
                      "Tensor? bias_hh=None, Tensor? lengths=None, Tensor? resets=None, bool reverse=False, "
                      "bool batch_first=False, bool reset_after=True, str activation='tanh', "
                      "str gate_activation='sigmoid') -> (Tensor, Tensor)");
-  define_public<gru_layer>(library, "_gru_layer",
-                           "(Tensor input, Tensor? hx, Tensor[] parameters, bool has_biases, Tensor? lengths, "
-                           "Tensor? resets, bool batch_first, bool reset_after, str activation, "
-                           "str gate_activation) -> (Tensor, Tensor)");
+  define_public<gru_layer>(
+      library, "_gru_layer",
+      "(Tensor input, Tensor? hx, Tensor[] parameters, bool has_biases, Tensor? lengths, "
+      "Tensor? resets, bool batch_first, bool reset_after, str activation, "
+      "str gate_activation) -> (Tensor, Tensor)");
   define_public<gru_cell>(library, "_gru_cell",
                           "(Tensor input, Tensor? hx, Tensor weight_ih, Tensor weight_hh, Tensor? bias_ih, "
                           "Tensor? bias_hh) -> Tensor");
-  define_public<dynamic_gru>(library, "dynamic_gru",
-                             "(Tensor input, Tensor lengths, Tensor weight, Tensor? bias=None, Tensor? h0=None, "
-                             "bool is_reverse=False, bool origin_mode=False, str activation='tanh', "
-                             "str gate_activation='sigmoid') -> Tensor");
-  CheckLengths::define(library, "_check_lengths", "(Tensor lengths, SymInt limit, bool add_up) -> Tensor", nullptr,
-                       c10::DispatchKey::CPU);
+  define_public<dynamic_gru>(
+      library, "dynamic_gru",
+      "(Tensor input, Tensor lengths, Tensor weight, Tensor? bias=None, Tensor? h0=None, "
+      "bool is_reverse=False, bool origin_mode=False, str activation='tanh', "
+      "str gate_activation='sigmoid') -> Tensor");
+  CheckLengths::define(library, "_check_lengths", "(Tensor lengths, SymInt limit, bool add_up) -> Tensor",
+                       nullptr, c10::DispatchKey::CPU);
 }
 
 }  // namespace paddle_ops::ops

@@ -19,13 +19,15 @@ at::IntArrayRef as_integers(const GruOptions& options) {
 // Options that a shorter, older list lacks keep their defaults.
 GruOptions from_integers(at::IntArrayRef integers) {
   GruOptions options;
-  std::memcpy(static_cast<void*>(&options), integers.data(), std::min(sizeof(options), integers.size() * sizeof(int64_t)));
+  std::memcpy(static_cast<void*>(&options), integers.data(),
+              std::min(sizeof(options), integers.size() * sizeof(int64_t)));
   return options;
 }
 
 c10::SymDimVector state_sizes(const Tensor& input, at::TensorList parameters, const MaybeTensor& lengths,
                               const GruOptions& options) {
-  const c10::SymInt batch = options.paddle ? lengths->sym_size(0) : input.sym_size(options.batch_first ? 0 : 1);
+  const c10::SymInt batch =
+      options.paddle ? lengths->sym_size(0) : input.sym_size(options.batch_first ? 0 : 1);
   return {options.directions, batch, parameters[options.paddle ? 0 : 1].sym_size(1)};
 }
 
@@ -34,20 +36,22 @@ class LayerView {
  public:
   LayerView(const Tensor& input, const MaybeTensor& hx, at::TensorList parameters, const MaybeTensor& lengths,
             const MaybeTensor& resets, const GruOptions& options) {
-    layer = {.dtype = dtype_of(input),
-             .allow_tf32 = options.matmul_precision ? matmul_allows_tf32() : rnn_allows_tf32(),
-             .cell = {bool(options.reset_after), bool(options.paddle), bool(options.update_keeps_state),
-                      Activation(options.activation), Activation(options.gate_activation)},
-             .sequences = options.paddle ? end_to_end(input, *lengths, options) : padded(input, options),
-             .input_size = input.size(-1),
-             .hidden = c10::checked_convert<int>(parameters[options.paddle ? 0 : 1].size(1), "the hidden size"),
-             .directions = int(options.directions),
-             .reverse = bool(options.reverse),
-             .projected = bool(options.paddle),
-             .input = keep(input),
-             .initial_state = keep(hx)};
+    layer = {
+        .dtype = dtype_of(input),
+        .allow_tf32 = options.matmul_precision ? matmul_allows_tf32() : rnn_allows_tf32(),
+        .cell = {bool(options.reset_after), bool(options.paddle), bool(options.update_keeps_state),
+                 Activation(options.activation), Activation(options.gate_activation)},
+        .sequences = options.paddle ? end_to_end(input, *lengths, options) : padded(input, options),
+        .input_size = input.size(-1),
+        .hidden = c10::checked_convert<int>(parameters[options.paddle ? 0 : 1].size(1), "the hidden size"),
+        .directions = int(options.directions),
+        .reverse = bool(options.reverse),
+        .projected = bool(options.paddle),
+        .input = keep(input),
+        .initial_state = keep(hx)};
     layer.sequences.lengths = static_cast<const int64_t*>(keep(lengths));
-    if (present(resets)) layer.sequences.resets = static_cast<const int32_t*>(keep(ops::cast(*resets, at::kInt)));
+    if (present(resets))
+      layer.sequences.resets = static_cast<const int32_t*>(keep(ops::cast(*resets, at::kInt)));
     for (int d = 0; d < layer.directions; ++d) {
       const gru::Parameters<Tensor> own = options.parameters_of(parameters, d);
       layer.parameters[d] = {keep(own.weight_ih), keep(own.weight_hh), keep(own.bias_ih), keep(own.bias_hh)};
@@ -62,8 +66,10 @@ class LayerView {
   static int checked_steps(int64_t steps) { return c10::checked_convert<int>(steps, "the number of steps"); }
 
   static gru::Sequences padded(const Tensor& input, const GruOptions& options) {
-    const int64_t steps = input.size(options.batch_first ? 1 : 0), batch = input.size(options.batch_first ? 0 : 1);
-    return {checked_steps(steps), batch, steps * batch, options.batch_first ? 1 : batch, options.batch_first ? steps : 1};
+    const int64_t steps = input.size(options.batch_first ? 1 : 0),
+                  batch = input.size(options.batch_first ? 0 : 1);
+    return {checked_steps(steps), batch, steps * batch, options.batch_first ? 1 : batch,
+            options.batch_first ? steps : 1};
   }
 
   gru::Sequences end_to_end(const Tensor& input, const Tensor& lengths, const GruOptions& options) {
@@ -80,8 +86,9 @@ class LayerView {
 };
 
 // Returns the output, the final state, and the gates if they are to be kept.
-TensorTriple forward_kernel(const Tensor& input, const MaybeTensor& hx, at::TensorList parameters, const MaybeTensor& lengths,
-                            const MaybeTensor& resets, at::IntArrayRef integers, bool keep) {
+TensorTriple forward_kernel(const Tensor& input, const MaybeTensor& hx, at::TensorList parameters,
+                            const MaybeTensor& lengths, const MaybeTensor& resets, at::IntArrayRef integers,
+                            bool keep) {
   const GruOptions options = from_integers(integers);
   const c10::SymDimVector state = state_sizes(input, parameters, lengths, options);
   const auto for_each_row = [&](const c10::SymInt& width) {
@@ -91,7 +98,8 @@ TensorTriple forward_kernel(const Tensor& input, const MaybeTensor& hx, at::Tens
   };
   const int multiple = gru::size_multiple(dtype_of(input));
   Tensor output = for_each_row(state[2]), final_state = allocate(input, state, input.scalar_type());
-  Tensor gates = keep ? for_each_row((state[2] + (multiple - 1)) / multiple * multiple * gru::kSavedGates) : Tensor();
+  Tensor gates =
+      keep ? for_each_row((state[2] + (multiple - 1)) / multiple * multiple * gru::kSavedGates) : Tensor();
   on_gpu(input, [&](Context& context) {
     const LayerView view(input, hx, parameters, lengths, resets, options);
     gru::forward(context, {view.layer, mutable_data(output), mutable_data(final_state), mutable_data(gates)});
@@ -106,13 +114,15 @@ Tensor without_padding(const Tensor& input, const Tensor& lengths, bool batch_fi
 }
 
 // Bit i of `wanted` asks for the gradient of the i-th of input, hx and the parameters. Returns just those.
-std::vector<Tensor> backward_kernel(const MaybeTensor& grad_output, const MaybeTensor& grad_final_state, const Tensor& output,
-                                    const Tensor& gates, const Tensor& input, const MaybeTensor& hx, at::TensorList parameters,
-                                    const MaybeTensor& lengths, const MaybeTensor& resets, at::IntArrayRef integers,
-                                    int64_t wanted) {
+std::vector<Tensor> backward_kernel(const MaybeTensor& grad_output, const MaybeTensor& grad_final_state,
+                                    const Tensor& output, const Tensor& gates, const Tensor& input,
+                                    const MaybeTensor& hx, at::TensorList parameters,
+                                    const MaybeTensor& lengths, const MaybeTensor& resets,
+                                    at::IntArrayRef integers, int64_t wanted) {
   std::vector<Tensor> grads;
   const auto add = [&](const Tensor& like) {
-    grads.push_back(wanted >> grads.size() & 1 ? allocate(input, like.sym_sizes(), input.scalar_type()) : Tensor());
+    grads.push_back(wanted >> grads.size() & 1 ? allocate(input, like.sym_sizes(), input.scalar_type())
+                                               : Tensor());
   };
   add(input);
   add(hx.value_or(Tensor()));
@@ -121,10 +131,15 @@ std::vector<Tensor> backward_kernel(const MaybeTensor& grad_output, const MaybeT
   on_gpu(input, [&](Context& context) {
     const GruOptions options = from_integers(integers);
     const bool has_padding = present(lengths) && !options.paddle;
-    LayerView view(has_padding ? without_padding(input, *lengths, options.batch_first) : input, hx, parameters, lengths,
-                   resets, options);
-    gru::BackwardParams params{view.layer, view.keep(output), view.keep(gates), view.keep(grad_output),
-                               view.keep(grad_final_state), mutable_data(grads[0]), mutable_data(grads[1])};
+    LayerView view(has_padding ? without_padding(input, *lengths, options.batch_first) : input, hx,
+                   parameters, lengths, resets, options);
+    gru::BackwardParams params{view.layer,
+                               view.keep(output),
+                               view.keep(gates),
+                               view.keep(grad_output),
+                               view.keep(grad_final_state),
+                               mutable_data(grads[0]),
+                               mutable_data(grads[1])};
     for (int d = 0; d < options.directions; ++d) {
       const gru::Parameters<Tensor> own = options.parameters_of(at::TensorList(grads).slice(2), d);
       params.grads[d] = {mutable_data(own.weight_ih), mutable_data(own.weight_hh), mutable_data(own.bias_ih),
@@ -139,8 +154,8 @@ std::vector<Tensor> backward_kernel(const MaybeTensor& grad_output, const MaybeT
 using Forward = Primitive<forward_kernel>;
 using Backward = Primitive<backward_kernel>;
 
-variable_list reference(const Tensor& input, const MaybeTensor& hx, at::TensorList parameters, const MaybeTensor& lengths,
-                        const MaybeTensor& resets, const GruOptions& options) {
+variable_list reference(const Tensor& input, const MaybeTensor& hx, at::TensorList parameters,
+                        const MaybeTensor& lengths, const MaybeTensor& resets, const GruOptions& options) {
   const std::string_view activation = name_of(Activation(options.activation));
   const std::string_view gate_activation = name_of(Activation(options.gate_activation));
   variable_list outputs, final_states;
@@ -149,11 +164,12 @@ variable_list reference(const Tensor& input, const MaybeTensor& hx, at::TensorLi
     const Tensor state = present(hx) ? hx->select(0, d) : Tensor();
     const bool reverse = d == 1 || options.reverse;
     const variable_list results =
-        options.paddle ? call_reference("dynamic_gru", {input, lengths, own.weight_hh, own.bias_ih, state, reverse,
-                                                        bool(options.update_keeps_state), activation, gate_activation})
-                       : call_reference("gru", {input, state, own.weight_ih, own.weight_hh, own.bias_ih, own.bias_hh,
-                                                lengths, resets, reverse, bool(options.batch_first),
-                                                bool(options.reset_after), activation, gate_activation});
+        options.paddle
+            ? call_reference("dynamic_gru", {input, lengths, own.weight_hh, own.bias_ih, state, reverse,
+                                             bool(options.update_keeps_state), activation, gate_activation})
+            : call_reference("gru", {input, state, own.weight_ih, own.weight_hh, own.bias_ih, own.bias_hh,
+                                     lengths, resets, reverse, bool(options.batch_first),
+                                     bool(options.reset_after), activation, gate_activation});
     outputs.push_back(results[0]);
     final_states.push_back(results[1]);
   }
@@ -161,10 +177,13 @@ variable_list reference(const Tensor& input, const MaybeTensor& hx, at::TensorLi
 }
 
 struct GruFunction : torch::autograd::Function<GruFunction> {
-  static variable_list forward(AutogradContext* context, const Tensor& input, const MaybeTensor& hx, at::TensorList parameters,
-                               const MaybeTensor& lengths, const MaybeTensor& resets, at::IntArrayRef integers) {
-    auto [output, final_state, gates] = Forward::call_below_autograd(input, hx, parameters, lengths, resets, integers, true);
-    variable_list saved{output, gates, lengths.value_or(Tensor()), resets.value_or(Tensor()), input, hx.value_or(Tensor())};
+  static variable_list forward(AutogradContext* context, const Tensor& input, const MaybeTensor& hx,
+                               at::TensorList parameters, const MaybeTensor& lengths,
+                               const MaybeTensor& resets, at::IntArrayRef integers) {
+    auto [output, final_state, gates] =
+        Forward::call_below_autograd(input, hx, parameters, lengths, resets, integers, true);
+    variable_list saved{
+        output, gates, lengths.value_or(Tensor()), resets.value_or(Tensor()), input, hx.value_or(Tensor())};
     saved.insert(saved.end(), parameters.begin(), parameters.end());
     context->set_materialize_grads(false);
     context->mark_non_differentiable({gates});
@@ -181,16 +200,17 @@ struct GruFunction : torch::autograd::Function<GruFunction> {
     variable_list results(inputs.size());
     if (backward_needs_reference(grads[0], grads[1])) {
       results = differentiate(inputs, grads, [&](const variable_list& tensors) {
-        return reference(tensors[0], tensors[1], at::TensorList(tensors).slice(2), lengths, resets, from_integers(integers));
+        return reference(tensors[0], tensors[1], at::TensorList(tensors).slice(2), lengths, resets,
+                         from_integers(integers));
       });
     } else {
       int64_t wanted = 0;
       for (size_t i = 0, edge = 0; i < inputs.size(); ++i) {
         if (inputs[i].defined() && context->needs_input_grad(edge++)) wanted |= 1 << i;
       }
-      const variable_list found =
-          Backward::call_below_autograd(maybe(grads[0]), maybe(grads[1]), saved[0], saved[1], inputs[0], maybe(inputs[1]),
-                                        at::TensorList(inputs).slice(2), lengths, resets, integers, wanted);
+      const variable_list found = Backward::call_below_autograd(
+          maybe(grads[0]), maybe(grads[1]), saved[0], saved[1], inputs[0], maybe(inputs[1]),
+          at::TensorList(inputs).slice(2), lengths, resets, integers, wanted);
       for (size_t i = 0, next = 0; i < inputs.size(); ++i) {
         if (wanted >> i & 1) results[i] = found[next++];
       }
@@ -200,8 +220,9 @@ struct GruFunction : torch::autograd::Function<GruFunction> {
   }
 };
 
-TensorTriple autograd(const Tensor& input, const MaybeTensor& hx, at::TensorList parameters, const MaybeTensor& lengths,
-                      const MaybeTensor& resets, at::IntArrayRef integers, bool keep) {
+TensorTriple autograd(const Tensor& input, const MaybeTensor& hx, at::TensorList parameters,
+                      const MaybeTensor& lengths, const MaybeTensor& resets, at::IntArrayRef integers,
+                      bool keep) {
   if (!needs_autograd(input, hx, parameters)) {
     return Forward::call_below_autograd(input, hx, parameters, lengths, resets, integers, keep);
   }
@@ -217,20 +238,22 @@ TensorPair run_gru_layer(const Tensor& input, const MaybeTensor& hx, at::TensorL
     const variable_list results = reference(input, hx, parameters, lengths, resets, options);
     return {results[0], results[1]};
   }
-  const auto [output, final_state, gates] =
-      Forward::call(input, hx, parameters, lengths, resets, as_integers(options), needs_autograd(input, hx, parameters));
+  const auto [output, final_state, gates] = Forward::call(
+      input, hx, parameters, lengths, resets, as_integers(options), needs_autograd(input, hx, parameters));
   return {output, final_state};
 }
 
 TORCH_LIBRARY_FRAGMENT(paddle_ops, library) {
-  Forward::define(library, "_gru_forward",
-                  "(Tensor input, Tensor? hx, Tensor[] parameters, Tensor? lengths, Tensor? resets, int[] options, "
-                  "bool keep) -> (Tensor, Tensor, Tensor)",
-                  autograd);
-  Backward::define(library, "_gru_backward",
-                   "(Tensor? grad_output, Tensor? grad_final_state, Tensor output, Tensor gates, Tensor input, "
-                   "Tensor? hx, Tensor[] parameters, Tensor? lengths, Tensor? resets, int[] options, int wanted) "
-                   "-> Tensor[]");
+  Forward::define(
+      library, "_gru_forward",
+      "(Tensor input, Tensor? hx, Tensor[] parameters, Tensor? lengths, Tensor? resets, int[] options, "
+      "bool keep) -> (Tensor, Tensor, Tensor)",
+      autograd);
+  Backward::define(
+      library, "_gru_backward",
+      "(Tensor? grad_output, Tensor? grad_final_state, Tensor output, Tensor gates, Tensor input, "
+      "Tensor? hx, Tensor[] parameters, Tensor? lengths, Tensor? resets, int[] options, int wanted) "
+      "-> Tensor[]");
 }
 
 }  // namespace paddle_ops::ops

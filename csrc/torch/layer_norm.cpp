@@ -19,24 +19,27 @@ c10::SymInt width_of(const Tensor& input, int64_t axis) {
 layer_norm::Problem problem_of(const Tensor& input, int64_t axis, double eps, at::ScalarType parameter_dtype,
                                const Tensor& output) {
   const int64_t columns = c10::multiply_integers(input.sizes().slice(axis));
-  return {input.numel() / columns, columns, eps, dtype_of(input), *dtype_of(parameter_dtype), dtype_of(output)};
+  return {input.numel() / columns,    columns,         eps, dtype_of(input),
+          *dtype_of(parameter_dtype), dtype_of(output)};
 }
 
-at::ScalarType parameter_dtype_of(const MaybeTensor& weight, const MaybeTensor& bias, at::ScalarType output_dtype) {
+at::ScalarType parameter_dtype_of(const MaybeTensor& weight, const MaybeTensor& bias,
+                                  at::ScalarType output_dtype) {
   return present(weight) ? weight->scalar_type() : present(bias) ? bias->scalar_type() : output_dtype;
 }
 
-TensorTriple forward_kernel(const Tensor& input, const MaybeTensor& weight, const MaybeTensor& bias, double eps,
-                            int64_t axis, at::ScalarType dtype, bool statistics) {
+TensorTriple forward_kernel(const Tensor& input, const MaybeTensor& weight, const MaybeTensor& bias,
+                            double eps, int64_t axis, at::ScalarType dtype, bool statistics) {
   const auto statistic = [&] {
     return statistics ? allocate(input, input.sym_sizes().slice(0, axis), at::toOpMathType(dtype)) : Tensor();
   };
   Tensor output = allocate(input, input.sym_sizes(), dtype), mean = statistic(), variance = statistic();
   on_gpu(input, [&](Context& context) {
     if (input.numel() > 0) {
-      layer_norm::forward(context, {problem_of(input, axis, eps, parameter_dtype_of(weight, bias, dtype), output),
-                                    data(packed(input)), data(packed(weight)), data(packed(bias)),
-                                    mutable_data(output), mutable_data(mean), mutable_data(variance)});
+      layer_norm::forward(
+          context, {problem_of(input, axis, eps, parameter_dtype_of(weight, bias, dtype), output),
+                    data(packed(input)), data(packed(weight)), data(packed(bias)), mutable_data(output),
+                    mutable_data(mean), mutable_data(variance)});
     } else if (statistics) {
       mean.zero_();
       variance.zero_();
@@ -46,8 +49,9 @@ TensorTriple forward_kernel(const Tensor& input, const MaybeTensor& weight, cons
 }
 
 // The parameters' gradients are flat.
-TensorTriple backward_kernel(const Tensor& grad_output, const Tensor& input, const Tensor& mean, const Tensor& variance,
-                             const MaybeTensor& weight, double eps, int64_t axis, at::ScalarType parameter_dtype, Mask mask) {
+TensorTriple backward_kernel(const Tensor& grad_output, const Tensor& input, const Tensor& mean,
+                             const Tensor& variance, const MaybeTensor& weight, double eps, int64_t axis,
+                             at::ScalarType parameter_dtype, Mask mask) {
   const auto parameter = [&](bool wanted) {
     return wanted ? allocate(input, {width_of(input, axis)}, parameter_dtype) : Tensor();
   };
@@ -55,9 +59,10 @@ TensorTriple backward_kernel(const Tensor& grad_output, const Tensor& input, con
   Tensor grad_weight = parameter(mask[1]), grad_bias = parameter(mask[2]);
   on_gpu(input, [&](Context& context) {
     if (input.numel() > 0) {
-      layer_norm::backward(context, {problem_of(input, axis, eps, parameter_dtype, grad_output), data(packed(grad_output)),
-                                     data(packed(input)), data(packed(mean)), data(packed(variance)), data(packed(weight)),
-                                     mutable_data(grad_input), mutable_data(grad_weight), mutable_data(grad_bias)});
+      layer_norm::backward(
+          context, {problem_of(input, axis, eps, parameter_dtype, grad_output), data(packed(grad_output)),
+                    data(packed(input)), data(packed(mean)), data(packed(variance)), data(packed(weight)),
+                    mutable_data(grad_input), mutable_data(grad_weight), mutable_data(grad_bias)});
     } else {
       if (mask[1]) grad_weight.zero_();
       if (mask[2]) grad_bias.zero_();
@@ -70,35 +75,40 @@ using Forward = Primitive<forward_kernel>;
 using Backward = Primitive<backward_kernel>;
 
 // `tensors` are the first five arguments of `backward_kernel`.
-variable_list reference_backward(const variable_list& tensors, double eps, int64_t axis, at::ScalarType parameter_dtype, Mask mask) {
-  variable_list grads = call_reference(
-      "layer_norm_grad", {tensors[0], tensors[1], tensors[2], tensors[3], tensors[4], eps, axis, parameter_dtype});
+variable_list reference_backward(const variable_list& tensors, double eps, int64_t axis,
+                                 at::ScalarType parameter_dtype, Mask mask) {
+  variable_list grads = call_reference("layer_norm_grad", {tensors[0], tensors[1], tensors[2], tensors[3],
+                                                           tensors[4], eps, axis, parameter_dtype});
   for (int i = 0; i < 3; ++i) grads[i] = mask[i] ? grads[i] : Tensor();
   return grads;
 }
 
-TensorTriple run_backward(const variable_list& tensors, double eps, int64_t axis, at::ScalarType parameter_dtype, Mask mask) {
+TensorTriple run_backward(const variable_list& tensors, double eps, int64_t axis,
+                          at::ScalarType parameter_dtype, Mask mask) {
   if (!needs_reference(at::TensorList(tensors))) {
-    return Backward::call(tensors[0], tensors[1], tensors[2], tensors[3], maybe(tensors[4]), eps, axis, parameter_dtype, mask);
+    return Backward::call(tensors[0], tensors[1], tensors[2], tensors[3], maybe(tensors[4]), eps, axis,
+                          parameter_dtype, mask);
   }
   const variable_list grads = reference_backward(tensors, eps, axis, parameter_dtype, mask);
   return {grads[0], grads[1], grads[2]};
 }
 
 Tensor shaped_like(const Tensor& flat, const Tensor& parameter) {
-  return flat.defined() && parameter.defined() && parameter.dim() != 1 ? flat.view_symint(parameter.sym_sizes()) : flat;
+  return flat.defined() && parameter.defined() && parameter.dim() != 1
+             ? flat.view_symint(parameter.sym_sizes())
+             : flat;
 }
 
 // What the input receives through the mean and the variance, which higher derivatives depend on.
-Tensor add_statistics_gradient(Tensor grad_input, const Tensor& input, const Tensor& mean, const Tensor& grad_mean,
-                               const Tensor& grad_variance, int64_t axis) {
+Tensor add_statistics_gradient(Tensor grad_input, const Tensor& input, const Tensor& mean,
+                               const Tensor& grad_mean, const Tensor& grad_variance, int64_t axis) {
   c10::SymDimVector per_row(input.sym_sizes().slice(0, axis));
   per_row.resize(input.dim(), 1);
   const c10::SymInt width = width_of(input, axis);
   if (grad_mean.defined()) grad_input = grad_input.add(grad_mean.reshape_symint(per_row).div(width));
   if (grad_variance.defined()) {
     const Tensor centred = input.sub(mean.reshape_symint(per_row));
- grad_input = grad_input.add(centred.mul(grad_variance.reshape_symint(per_row).div(width)), 2);
+    grad_input = grad_input.add(centred.mul(grad_variance.reshape_symint(per_row).div(width)), 2);
   }
   return grad_input.to(input.scalar_type());
 }
@@ -115,8 +125,10 @@ struct LayerNormFunction : torch::autograd::Function<LayerNormFunction> {
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     const variable_list saved = context->get_saved_variables();
-    const Tensor &input = saved[0], &mean = saved[1], &variance = saved[2], &weight = saved[3], &bias = saved[4];
-    const auto [eps, axis, parameter_dtype] = context->saved_data["options"].to<std::tuple<double, int64_t, at::ScalarType>>();
+    const Tensor &input = saved[0], &mean = saved[1], &variance = saved[2], &weight = saved[3],
+                 &bias = saved[4];
+    const auto [eps, axis, parameter_dtype] =
+        context->saved_data["options"].to<std::tuple<double, int64_t, at::ScalarType>>();
     const Mask mask = needed_gradients(context, Mask{true, weight.defined(), bias.defined()});
 
     Tensor grad_input, grad_weight, grad_bias;
@@ -134,11 +146,11 @@ struct LayerNormFunction : torch::autograd::Function<LayerNormFunction> {
 
 // The kernel gives the gradients, and the reference gives their derivatives.
 struct LayerNormGradFunction : torch::autograd::Function<LayerNormGradFunction> {
-  static variable_list forward(AutogradContext* context, const Tensor& grad_output, const Tensor& input, const Tensor& mean,
-                               const Tensor& variance, const MaybeTensor& weight, double eps, int64_t axis,
-                               at::ScalarType parameter_dtype, Mask mask) {
-    auto [grad_input, grad_weight, grad_bias] =
-        Backward::call_below_autograd(grad_output, input, mean, variance, weight, eps, axis, parameter_dtype, mask);
+  static variable_list forward(AutogradContext* context, const Tensor& grad_output, const Tensor& input,
+                               const Tensor& mean, const Tensor& variance, const MaybeTensor& weight,
+                               double eps, int64_t axis, at::ScalarType parameter_dtype, Mask mask) {
+    auto [grad_input, grad_weight, grad_bias] = Backward::call_below_autograd(
+        grad_output, input, mean, variance, weight, eps, axis, parameter_dtype, mask);
     context->set_materialize_grads(false);
     context->save_for_backward({grad_output, input, mean, variance, weight.value_or(Tensor())});
     context->saved_data["options"] = std::tuple(eps, axis, parameter_dtype);
@@ -149,29 +161,33 @@ struct LayerNormGradFunction : torch::autograd::Function<LayerNormGradFunction> 
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     const auto options = context->saved_data["options"].to<std::tuple<double, int64_t, at::ScalarType>>();
-    variable_list results = differentiate(context->get_saved_variables(), grads, [&](const variable_list& tensors) {
-      const auto [eps, axis, parameter_dtype] = options;
-      return reference_backward(tensors, eps, axis, parameter_dtype, {true, true, true});
-    });
+    variable_list results =
+        differentiate(context->get_saved_variables(), grads, [&](const variable_list& tensors) {
+          const auto [eps, axis, parameter_dtype] = options;
+          return reference_backward(tensors, eps, axis, parameter_dtype, {true, true, true});
+        });
     results.resize(results.size() + 4);
     return results;
   }
 };
 
-TensorTriple forward_autograd(const Tensor& input, const MaybeTensor& weight, const MaybeTensor& bias, double eps,
-                              int64_t axis, at::ScalarType dtype, bool statistics) {
-  if (!needs_autograd(input, weight, bias)) return Forward::call_below_autograd(input, weight, bias, eps, axis, dtype, statistics);
+TensorTriple forward_autograd(const Tensor& input, const MaybeTensor& weight, const MaybeTensor& bias,
+                              double eps, int64_t axis, at::ScalarType dtype, bool statistics) {
+  if (!needs_autograd(input, weight, bias))
+    return Forward::call_below_autograd(input, weight, bias, eps, axis, dtype, statistics);
   const variable_list results = LayerNormFunction::apply(input, weight, bias, eps, axis, dtype);
   return {results[0], results[1], results[2]};
 }
 
-TensorTriple backward_autograd(const Tensor& grad_output, const Tensor& input, const Tensor& mean, const Tensor& variance,
-                               const MaybeTensor& weight, double eps, int64_t axis, at::ScalarType parameter_dtype, Mask mask) {
+TensorTriple backward_autograd(const Tensor& grad_output, const Tensor& input, const Tensor& mean,
+                               const Tensor& variance, const MaybeTensor& weight, double eps, int64_t axis,
+                               at::ScalarType parameter_dtype, Mask mask) {
   if (!needs_autograd(grad_output, input, mean, variance, weight)) {
-    return Backward::call_below_autograd(grad_output, input, mean, variance, weight, eps, axis, parameter_dtype, mask);
+    return Backward::call_below_autograd(grad_output, input, mean, variance, weight, eps, axis,
+                                         parameter_dtype, mask);
   }
-  const variable_list results =
-      LayerNormGradFunction::apply(grad_output, input, mean, variance, weight, eps, axis, parameter_dtype, mask);
+  const variable_list results = LayerNormGradFunction::apply(grad_output, input, mean, variance, weight, eps,
+                                                             axis, parameter_dtype, mask);
   return {mask[0] ? results[0] : Tensor(), mask[1] ? results[1] : Tensor(), mask[2] ? results[2] : Tensor()};
 }
 
@@ -187,8 +203,8 @@ void check_parameter(const Checks& check, const char* name, const MaybeTensor& p
   check.shape(name, *parameter, input.sym_sizes().slice(axis));
 }
 
-TensorTriple run_forward(const Checks& check, const Tensor& input, MaybeTensor weight, MaybeTensor bias, double eps,
-                         int64_t axis, bool paddle_style) {
+TensorTriple run_forward(const Checks& check, const Tensor& input, MaybeTensor weight, MaybeTensor bias,
+                         double eps, int64_t axis, bool paddle_style) {
   check.floating("input", input);
   const bool autocast = autocasts_to_float(input);
   const auto widen_parameters = [&] {
@@ -201,7 +217,8 @@ TensorTriple run_forward(const Checks& check, const Tensor& input, MaybeTensor w
   if (present(weight) && present(bias) && weight->scalar_type() != bias->scalar_type()) widen_parameters();
 
   const at::ScalarType dtype = autocast ? at::kFloat : input.scalar_type();
-  if (!needs_reference(input, weight, bias)) return Forward::call(input, weight, bias, eps, axis, dtype, paddle_style);
+  if (!needs_reference(input, weight, bias))
+    return Forward::call(input, weight, bias, eps, axis, dtype, paddle_style);
   const variable_list results = call_reference("layer_norm", {input, weight, bias, eps, axis, dtype});
   return {results[0], results[1], results[2]};
 }
@@ -217,14 +234,16 @@ Tensor layer_norm(const Tensor& input, c10::SymIntArrayRef normalized_shape, con
   return std::get<0>(run_forward({"layer_norm"}, input, weight, bias, eps, axis, false));
 }
 
-TensorTriple layer_norm_forward(const Tensor& input, const MaybeTensor& weight, const MaybeTensor& bias, double eps,
-                                int64_t begin_norm_axis) {
+TensorTriple layer_norm_forward(const Tensor& input, const MaybeTensor& weight, const MaybeTensor& bias,
+                                double eps, int64_t begin_norm_axis) {
   const Checks check{"layer_norm_forward"};
-  return run_forward(check, input, weight, bias, eps, check.axis("begin_norm_axis", begin_norm_axis, input.dim()), true);
+  return run_forward(check, input, weight, bias, eps,
+                     check.axis("begin_norm_axis", begin_norm_axis, input.dim()), true);
 }
 
-TensorTriple layer_norm_grad(const Tensor& grad_output, const Tensor& input, const Tensor& mean, const Tensor& variance,
-                             const MaybeTensor& weight, double eps, int64_t begin_norm_axis, Mask output_mask) {
+TensorTriple layer_norm_grad(const Tensor& grad_output, const Tensor& input, const Tensor& mean,
+                             const Tensor& variance, const MaybeTensor& weight, double eps,
+                             int64_t begin_norm_axis, Mask output_mask) {
   const Checks check{"layer_norm_grad"};
   const int64_t axis = check.axis("begin_norm_axis", begin_norm_axis, input.dim());
   check.floating("input", input);
@@ -246,24 +265,27 @@ TensorTriple layer_norm_grad(const Tensor& grad_output, const Tensor& input, con
 }
 
 TORCH_LIBRARY_FRAGMENT(paddle_ops, library) {
-  define_public<layer_norm>(library, "layer_norm",
-                            "(Tensor input, SymInt[] normalized_shape, Tensor? weight=None, Tensor? bias=None, "
-                            "float eps=1e-5) -> Tensor");
+  define_public<layer_norm>(
+      library, "layer_norm",
+      "(Tensor input, SymInt[] normalized_shape, Tensor? weight=None, Tensor? bias=None, "
+      "float eps=1e-5) -> Tensor");
   define_public<layer_norm_forward>(library, "layer_norm_forward",
                                     "(Tensor input, Tensor? weight=None, Tensor? bias=None, float eps=1e-5, "
                                     "int begin_norm_axis=-1) -> (Tensor, Tensor, Tensor)");
-  define_public<layer_norm_grad>(library, "layer_norm_grad",
-                                 "(Tensor grad_output, Tensor input, Tensor mean, Tensor variance, Tensor? weight=None, "
-                                 "float eps=1e-5, int begin_norm_axis=-1, bool[3] output_mask=[True, True, True]) "
-                                 "-> (Tensor, Tensor, Tensor)");
+  define_public<layer_norm_grad>(
+      library, "layer_norm_grad",
+      "(Tensor grad_output, Tensor input, Tensor mean, Tensor variance, Tensor? weight=None, "
+      "float eps=1e-5, int begin_norm_axis=-1, bool[3] output_mask=[True, True, True]) "
+      "-> (Tensor, Tensor, Tensor)");
   Forward::define(library, "_layer_norm_forward",
                   "(Tensor input, Tensor? weight, Tensor? bias, float eps, int axis, ScalarType dtype, "
                   "bool statistics) -> (Tensor, Tensor, Tensor)",
                   forward_autograd);
-  Backward::define(library, "_layer_norm_backward",
-                   "(Tensor grad_output, Tensor input, Tensor mean, Tensor variance, Tensor? weight, float eps, "
-                   "int axis, ScalarType parameter_dtype, bool[3] mask) -> (Tensor, Tensor, Tensor)",
-                   backward_autograd);
+  Backward::define(
+      library, "_layer_norm_backward",
+      "(Tensor grad_output, Tensor input, Tensor mean, Tensor variance, Tensor? weight, float eps, "
+      "int axis, ScalarType parameter_dtype, bool[3] mask) -> (Tensor, Tensor, Tensor)",
+      backward_autograd);
 }
 
 }  // namespace paddle_ops::ops

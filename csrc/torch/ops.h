@@ -24,11 +24,11 @@ Tensor log_softmax(const Tensor& input, int64_t dim, std::optional<at::ScalarTyp
 
 Tensor layer_norm(const Tensor& input, c10::SymIntArrayRef normalized_shape, const MaybeTensor& weight,
                   const MaybeTensor& bias, double eps);
-TensorTriple layer_norm_forward(const Tensor& input, const MaybeTensor& weight, const MaybeTensor& bias, double eps,
-                                int64_t begin_norm_axis);
+TensorTriple layer_norm_forward(const Tensor& input, const MaybeTensor& weight, const MaybeTensor& bias,
+                                double eps, int64_t begin_norm_axis);
 TensorTriple layer_norm_grad(const Tensor& grad_output, const Tensor& input, const Tensor& mean,
-                             const Tensor& variance, const MaybeTensor& weight, double eps, int64_t begin_norm_axis,
-                             std::array<bool, 3> output_mask);
+                             const Tensor& variance, const MaybeTensor& weight, double eps,
+                             int64_t begin_norm_axis, std::array<bool, 3> output_mask);
 
 Tensor linear(const Tensor& input, const Tensor& weight, const MaybeTensor& bias, MaybeName activation);
 Tensor fc(const Tensor& input, const Tensor& weight, const MaybeTensor& bias, MaybeName activation,
@@ -40,8 +40,8 @@ TensorPair gru(const Tensor& input, const MaybeTensor& hx, const Tensor& weight_
                std::string_view activation, std::string_view gate_activation);
 // One layer of nn.GRU: `parameters` and `hx` hold each direction's.
 TensorPair gru_layer(const Tensor& input, const MaybeTensor& hx, at::TensorList parameters, bool has_biases,
-                     const MaybeTensor& lengths, const MaybeTensor& resets, bool batch_first, bool reset_after,
-                     std::string_view activation, std::string_view gate_activation);
+                     const MaybeTensor& lengths, const MaybeTensor& resets, bool batch_first,
+                     bool reset_after, std::string_view activation, std::string_view gate_activation);
 Tensor gru_cell(const Tensor& input, const MaybeTensor& hx, const Tensor& weight_ih, const Tensor& weight_hh,
                 const MaybeTensor& bias_ih, const MaybeTensor& bias_hh);
 Tensor dynamic_gru(const Tensor& input, const Tensor& lengths, const Tensor& weight, const MaybeTensor& bias,

@@ -16,12 +16,14 @@ Tensor forward_kernel(const Tensor& input, int64_t dim, bool log, at::ScalarType
   Tensor output = allocate(input, input.sym_sizes(), dtype);
   on_gpu(input, [&](Context& context) {
     if (input.numel() == 0) return;
-    softmax::forward(context, {problem_of(input, output, dim, log), data(packed(input)), mutable_data(output)});
+    softmax::forward(context,
+                     {problem_of(input, output, dim, log), data(packed(input)), mutable_data(output)});
   });
   return output;
 }
 
-Tensor backward_kernel(const Tensor& grad_output, const Tensor& output, int64_t dim, bool log, at::ScalarType input_dtype) {
+Tensor backward_kernel(const Tensor& grad_output, const Tensor& output, int64_t dim, bool log,
+                       at::ScalarType input_dtype) {
   Tensor grad_input = allocate(output, output.sym_sizes(), input_dtype);
   on_gpu(output, [&](Context& context) {
     if (output.numel() == 0) return;
@@ -35,7 +37,8 @@ using Forward = Primitive<forward_kernel>;
 using Backward = Primitive<backward_kernel>;
 
 struct SoftmaxFunction : torch::autograd::Function<SoftmaxFunction> {
-  static Tensor forward(AutogradContext* context, const Tensor& input, int64_t dim, bool log, at::ScalarType dtype) {
+  static Tensor forward(AutogradContext* context, const Tensor& input, int64_t dim, bool log,
+                        at::ScalarType dtype) {
     Tensor output = Forward::call_below_autograd(input, dim, log, dtype);
     context->save_for_backward({output});
     context->saved_data["options"] = std::tuple(dim, log, input.scalar_type());
@@ -44,7 +47,8 @@ struct SoftmaxFunction : torch::autograd::Function<SoftmaxFunction> {
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     const Tensor output = context->get_saved_variables()[0];
-    const auto [dim, log, dtype] = context->saved_data["options"].to<std::tuple<int64_t, bool, at::ScalarType>>();
+    const auto [dim, log, dtype] =
+        context->saved_data["options"].to<std::tuple<int64_t, bool, at::ScalarType>>();
     const Tensor grad_input = backward_needs_reference(grads[0], output)
                                   ? call_reference("softmax_grad", {grads[0], output, dim, log})[0].to(dtype)
                                   : Backward::call_below_autograd(grads[0], output, dim, log, dtype);
@@ -82,9 +86,11 @@ TORCH_LIBRARY_FRAGMENT(paddle_ops, library) {
   const char* signature = "(Tensor input, int dim=-1, ScalarType? dtype=None) -> Tensor";
   define_public<softmax>(library, "softmax", signature);
   define_public<log_softmax>(library, "log_softmax", signature);
-  Forward::define(library, "_softmax_forward", "(Tensor input, int dim, bool log, ScalarType dtype) -> Tensor", autograd);
-  Backward::define(library, "_softmax_backward",
-                   "(Tensor grad_output, Tensor output, int dim, bool log, ScalarType input_dtype) -> Tensor");
+  Forward::define(library, "_softmax_forward",
+                  "(Tensor input, int dim, bool log, ScalarType dtype) -> Tensor", autograd);
+  Backward::define(
+      library, "_softmax_backward",
+      "(Tensor grad_output, Tensor output, int dim, bool log, ScalarType input_dtype) -> Tensor");
 }
 
 }  // namespace paddle_ops::ops

@@ -17,7 +17,9 @@ class GRUCell(torch.nn.GRUCell):
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
         if input.dim() == 1:
-            return GRUCell.forward(self, input.unsqueeze(0), None if hx is None else hx.unsqueeze(0)).squeeze(0)
+            return GRUCell.forward(self, input.unsqueeze(0), None if hx is None else hx.unsqueeze(0)).squeeze(
+                0
+            )
         arguments = (input, hx, self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh)
         return operators(*arguments)._gru_cell(*arguments)
 
@@ -70,7 +72,10 @@ class GRU(torch.nn.GRU):
         if input.dim() != 2:
             return self._run_layers(input, hx, as_lengths(lengths), resets, self.batch_first)
 
-        hx, resets = (None if tensor is None else tensor.unsqueeze(-1 if tensor.dim() < 2 else 1) for tensor in (hx, resets))
+        hx, resets = (
+            None if tensor is None else tensor.unsqueeze(-1 if tensor.dim() < 2 else 1)
+            for tensor in (hx, resets)
+        )
         output, h_n = self._run_layers(input.unsqueeze(1), hx, as_lengths(lengths), resets, False)
         return output.squeeze(1), h_n.squeeze(1)
 
@@ -84,11 +89,18 @@ class GRU(torch.nn.GRU):
         rows = live.flatten().nonzero().flatten().to(data.device, non_blocking=True)
         padded = data.new_zeros(steps * batch, data.shape[-1]).index_copy_(0, rows, data)
         output, h_n = self._run_layers(padded.unflatten(0, (steps, batch)), hx, live.sum(0), None, False)
-        packed = PackedSequence(output.flatten(0, 1).index_select(0, rows), batch_sizes, sorted_indices, unsorted_indices)
+        packed = PackedSequence(
+            output.flatten(0, 1).index_select(0, rows), batch_sizes, sorted_indices, unsorted_indices
+        )
         return packed, self.permute_hidden(h_n, unsorted_indices)
 
     def _run_layers(
-        self, input: Tensor, hx: Tensor | None, lengths: Tensor | None, resets: Tensor | None, batch_first: bool
+        self,
+        input: Tensor,
+        hx: Tensor | None,
+        lengths: Tensor | None,
+        resets: Tensor | None,
+        batch_first: bool,
     ) -> tuple[Tensor, Tensor]:
         layers, directions = self.num_layers, 2 if self.bidirectional else 1
         if hx is not None and (hx.dim() != 3 or hx.shape[0] != layers * directions):
