@@ -23,7 +23,8 @@ def _load() -> Any:
     # Checked first, because loading against another torch fails on a mangled symbol, or crashes.
     if built_for != torch.__version__:
         raise ImportError(
-            f"paddle_ops was built for torch {built_for} but torch {torch.__version__} is installed: {_REINSTALL}."
+            f"paddle_ops was built for torch {built_for} but torch {torch.__version__} is installed: "
+            f"{_REINSTALL}."
         )
     return import_module("paddle_ops._C")
 

@@ -25,7 +25,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
 }
 
-# From the gradient after an activation, and what the kernel kept: the input for the last three, or the output.
+# From the gradient after an activation, and what the kernel kept: its output y, or its input x.
 _ACTIVATION_GRADS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "relu": lambda grad, y: grad.masked_fill(y <= 0, 0),
     "sigmoid": lambda grad, y: grad * y * (1 - y),
@@ -145,7 +145,7 @@ def _recur(
     activation: str,
     gate_activation: str,
 ) -> tuple[Tensor, Tensor]:
-    """The GRU over `[T, B, 3H]` in torch's gate order. A step that is not `live` is skipped, and gives zeros."""
+    """The GRU over `[T, B, 3H]` in torch's gate order. Steps that are not `live` give zeros."""
     steps, batch, hidden = projected.shape[0], projected.shape[1], weight.shape[1]
     if state is None:
         state = projected.new_zeros(batch, hidden)

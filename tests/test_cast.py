@@ -4,7 +4,20 @@ from support import kernels, randn
 
 import paddle_ops as po
 
-NAMES = ["bool", "uint8", "int8", "int16", "int32", "int64", "float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64"]
+NAMES = [
+    "bool",
+    "uint8",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "float8_e4m3fn",
+    "float8_e5m2",
+    "float16",
+    "bfloat16",
+    "float32",
+    "float64",
+]
 DTYPES = [getattr(torch, name) for name in NAMES]
 BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 sources = pytest.mark.parametrize("source", DTYPES, ids=NAMES)

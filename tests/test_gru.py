@@ -173,6 +173,14 @@ def test_optional_strided_and_misaligned_operands(device, hidden):
 
 
 @pytest.mark.gpu
+@floats
+@pytest.mark.parametrize("size", [1, 8, 13, 16, 17])
+def test_narrow_inputs(dtype, size):
+    for hidden in (4, 340):
+        check(inputs(3, 301, size, hidden, dtype))
+
+
+@pytest.mark.gpu
 def test_many_rows_split_the_parameter_gradients():
     check(inputs(23, 1001, 16, 16))
 

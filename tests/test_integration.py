@@ -57,7 +57,18 @@ def describe(tensors):
 
 
 def test_operators_are_registered():
-    for name in ["cast", "softmax", "log_softmax", "layer_norm", "layer_norm_forward", "layer_norm_grad", "linear", "fc", "gru", "dynamic_gru"]:
+    for name in [
+        "cast",
+        "softmax",
+        "log_softmax",
+        "layer_norm",
+        "layer_norm_forward",
+        "layer_norm_grad",
+        "linear",
+        "fc",
+        "gru",
+        "dynamic_gru",
+    ]:
         assert getattr(torch.ops.paddle_ops, name).default._schema.name == f"paddle_ops::{name}"
     x, weight = randn(3, 4, device="cpu"), randn(4, 5, device="cpu")
     torch.testing.assert_close(torch.ops.paddle_ops.fc(x, weight, activation="relu"), (x @ weight).relu())
@@ -153,6 +164,19 @@ def test_cuda_graph_replays_on_new_values(name):
         tensor.detach().normal_()
     graph.replay()
     assert all(map(torch.equal, captured, outputs_and_gradients(fn, tensors, seeds)[0]))
+
+
+@pytest.mark.gpu
+def test_captured_dropout_draws_a_new_mask_at_each_replay():
+    gru, x = po.nn.GRU(4, 40, 2, dropout=0.5).cuda(), randn(5, 3, 4)
+    gru(x)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output, _ = gru(x)
+    graph.replay()
+    first = output.clone()
+    graph.replay()
+    assert not torch.equal(first, output)
 
 
 @every_op

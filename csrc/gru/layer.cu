@@ -33,6 +33,14 @@ void* allocate_rows(Context& context, const Layer& layer, int blocks, bool zero_
   return data;
 }
 
+void project(Context& context, const Layer& layer, void* projected, int blocks) {
+  if (suits_narrow_projection(layer)) return run_narrow_projection(context, layer, projected, blocks);
+  for (int d = 0; d < layer.directions; ++d) {
+    multiply(context, input_of(layer), weight_ih_of(layer, d).t(),
+             blocks_of(layer, projected, blocks, d, 0, 3), {layer.dtype, layer.allow_tf32});
+  }
+}
+
 // result = a^T @ b. A small result over many rows would keep few SMs busy, so the rows are cut into a batch
 // of GEMMs, and `folds` gets the job of adding those.
 void reduce_rows(Context& context, const Layer& layer, Matrix a, Matrix b, void* result,
@@ -130,13 +138,10 @@ void forward_aligned(Context& context, const ForwardParams& params) {
   ForwardRecurrence recurrence{params, layer.input, 3};
   if (!layer.projected) {
     // In training the gates overwrite their own projections.
-    recurrence.projected = params.gates ? params.gates : allocate_rows(context, layer, 3, false);
+    void* projected = params.gates ? params.gates : allocate_rows(context, layer, 3, false);
+    recurrence.projected = projected;
     recurrence.projected_gates = params.gates ? kSavedGates : 3;
-    for (int d = 0; d < layer.directions; ++d) {
-      multiply(context, input_of(layer), weight_ih_of(layer, d).t(),
-               blocks_of(layer, recurrence.projected, recurrence.projected_gates, d, 0, 3),
-               {layer.dtype, layer.allow_tf32});
-    }
+    project(context, layer, projected, recurrence.projected_gates);
   }
   if (layer.sequences.lengths) {
     context.zero(params.output,

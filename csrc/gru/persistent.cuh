@@ -147,6 +147,7 @@ __device__ void run_tile(const ForwardRecurrence& params, const Plan& plan, cons
         prefetch(step + Ring::kStages - 1, resets);
         ring.await();
       }
+      reset = update = candidate = recurrent = next = {};  // frees their registers for the product
       matrix.template multiply<kReset, kResetAfter ? 3 : 2>(strategy);
       if constexpr (!kResetAfter) {
         if (matrix.in_owner_warp()) open_gates(matrix.sums());

@@ -88,4 +88,12 @@ constexpr int kSingleStepRows = 4;  // sequences that share a block's read of th
 
 bool suits_single_step(const Layer& layer, const DeviceLimits& device);
 
+// A thread of the narrow projection keeps kNarrowSums rows of the weight in registers, and a block all rows.
+constexpr int kMaxNarrowInput = 16, kNarrowSums = 4, kNarrowThreads = 256;
+
+inline bool suits_narrow_projection(const Layer& layer) {
+  return layer.input_size <= kMaxNarrowInput &&
+         layer.directions * 3 * layer.hidden <= kNarrowSums * kNarrowThreads;
+}
+
 }  // namespace paddle_ops::gru

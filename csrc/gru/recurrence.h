@@ -20,6 +20,9 @@ struct BackwardRecurrence : BackwardParams {
 
 void run_single_step(Context& context, const ForwardParams& params);
 
+// Fills the first three blocks of a [rows, D, blocks, H] array.
+void run_narrow_projection(Context& context, const Layer& layer, void* projected, int blocks);
+
 void run_stepwise(Context& context, const ForwardRecurrence& params);
 void run_stepwise(Context& context, const BackwardRecurrence& params);
 

@@ -64,7 +64,7 @@ class GRU(torch.nn.GRU):
         lengths: Lengths | None = None,
         resets: Tensor | None = None,
     ) -> tuple[Any, Tensor]:
-        """Returns `(output, h_n)` as torch does. `lengths` and `resets` apply to every layer and direction."""
+        """Returns `(output, h_n)` as torch does. `lengths` and `resets` apply to every layer."""
         if isinstance(input, PackedSequence):
             if lengths is not None or resets is not None:
                 raise ValueError("GRU: lengths and resets need a padded input, but input is a PackedSequence")
@@ -104,9 +104,8 @@ class GRU(torch.nn.GRU):
     ) -> tuple[Tensor, Tensor]:
         layers, directions = self.num_layers, 2 if self.bidirectional else 1
         if hx is not None and (hx.dim() != 3 or hx.shape[0] != layers * directions):
-            raise RuntimeError(
-                f"GRU: hx must have shape [{layers * directions}, batch, {self.hidden_size}], but has {list(hx.shape)}"
-            )
+            expected = f"[{layers * directions}, batch, {self.hidden_size}]"
+            raise RuntimeError(f"GRU: hx must have shape {expected}, but has {list(hx.shape)}")
         states = [hx] * layers if hx is None or layers == 1 else hx.split(directions)
         parameters = [getattr(self, name) for name in self._flat_weights_names]
         each = len(parameters) // layers
