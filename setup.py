@@ -56,6 +56,8 @@ class StampedBuild(cpp_extension.BuildExtension):
     """Records torch's version beside the extension, where it can be read without loading that."""
 
     def run(self) -> None:
+        # ninja decides what is stale: setuptools would overlook new headers, architectures or torch.
+        self.force, self.build_temp = True, f"build/torch-{torch.__version__}"
         super().run()
         stamp = Path(self.get_ext_fullpath("paddle_ops._C")).with_name("_built_for.py")
         stamp.write_text(f'TORCH_VERSION = "{torch.__version__}"\n')
@@ -64,5 +66,4 @@ class StampedBuild(cpp_extension.BuildExtension):
 cuda = torch.version.cuda
 extension = cuda_extension(cuda.split(".")[0]) if cuda else reference_extension()
 extension.include_dirs.insert(0, str(CSRC.resolve()))
-extension.depends = [*files("*.h", "*.cuh"), torch.version.__file__]
 setup(ext_modules=[extension], cmdclass={"build_ext": StampedBuild})

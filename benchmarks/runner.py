@@ -1,7 +1,7 @@
 """Checks and times one pass of one case."""
 
 import copy
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,6 +13,9 @@ from benchmarks.case import Case, Function
 
 OURS, STOCK, FLOOR = "paddle_ops", "torch", "floor"
 PEER_SLACK = 20  # peers need only be solving the same problem
+FEW_ELEMENTS = 32
+
+Arguments = tuple[list[Tensor], Tensor | None]  # the inputs, and the output's gradient for a backward pass
 
 
 @dataclass
@@ -50,19 +53,23 @@ def in_float64(function: Function, inputs: list[Tensor], seed: Tensor | None) ->
 class Judge:
     """Holds results to float64: within twice torch's own error, plus a rounding unit."""
 
-    def __init__(self, case: Case, stock: Function, inputs: list[Tensor], seed: Tensor | None) -> None:
-        self.case, self.inputs, self.seed = case, inputs, seed
-        results = run_pass(stock, inputs, seed)
-        self.exact = (
-            [result.double() for result in results] if case.exact else in_float64(stock, inputs, seed)
-        )
+    def __init__(self, case: Case, stock: Function, sets: list[Arguments]) -> None:
+        # The error of a result with a few elements is mostly luck, so those are pooled over every set.
+        few = min(result.numel() for result in run_pass(stock, *sets[0])) < FEW_ELEMENTS
+        self.case, self.sets = case, sets if few else sets[:1]
+        results = self.pooled(run_pass, stock)
+        self.exact = [result.double() for result in results] if case.exact else self.pooled(in_float64, stock)
         unit = 0 if case.exact else case.tolerance or torch.finfo(results[0].dtype).eps
         self.allowed = [2 * error + unit for error in errors(results, self.exact)]
 
+    def pooled(self, run: Callable[..., list[Tensor]], function: Function) -> list[Tensor]:
+        # The output's gradient is copied because Liger overwrites it.
+        runs = [run(function, inputs, None if seed is None else seed.clone()) for inputs, seed in self.sets]
+        return [torch.stack(results) for results in zip(*runs, strict=True)]
+
     def worst_error(self, name: str, function: Function) -> float:
-        exact = in_float64(function, self.inputs, self.seed) if name in self.case.variants else self.exact
-        seed = None if self.seed is None else self.seed.clone()  # Liger overwrites it
-        found, slack = errors(run_pass(function, self.inputs, seed), exact), 1 if name == OURS else PEER_SLACK
+        exact = self.pooled(in_float64, function) if name in self.case.variants else self.exact
+        found, slack = errors(self.pooled(run_pass, function), exact), 1 if name == OURS else PEER_SLACK
         if not all(error <= slack * allowed for error, allowed in zip(found, self.allowed, strict=True)):
             raise ArithmeticError(f"wrong result: errors {found}, allowed {self.allowed}")
         return max(found)
@@ -92,7 +99,7 @@ def measure(case: Case, pass_name: str, skipped: Collection[str]) -> Iterator[Me
     inputs, seed, size = make_set()
     sets = [(inputs, seed), *(make_set()[:2] for _ in range(min(timing.sets_for(size), case.most_sets) - 1))]
     with torch.set_grad_enabled(backward):
-        judge = Judge(case, contenders[STOCK], inputs, seed)
+        judge = Judge(case, contenders[STOCK], sets)
         for name, function in contenders.items():
             if name in skipped:
                 continue

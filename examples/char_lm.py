@@ -116,7 +116,7 @@ def main() -> None:
     if on_gpu:
         print(f"Training on {torch.cuda.get_device_name()}.")
     else:
-        print("No GPU found: a short run on the plain-torch reference, with no kernels and no speed-up.")
+        print("No GPU found: a short run on the plain-torch reference, with no kernels.")
     print(f"{len(characters):,} characters, {len(numbers)} distinct.", flush=True)
     stock, ours = (train(text, len(numbers), size, use_ours) for use_ours in (False, True))
 

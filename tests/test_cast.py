@@ -33,7 +33,7 @@ def assert_same_as_torch(x, target):
 
 
 def encodings(dtype):
-    """Every encoding of a narrow type. For a wide one, random bits, and values around the narrow types' ties."""
+    """Every encoding of a narrow type. For a wide one, random bits, and values near narrow types' ties."""
     if dtype == torch.bool:
         return torch.rand(1000, device="cuda") < 0.5
     if dtype.itemsize <= 2:

@@ -185,6 +185,13 @@ def test_many_rows_split_the_parameter_gradients():
     check(inputs(23, 1001, 16, 16))
 
 
+@pytest.mark.gpu
+@capabilities((9, 0), (6, 1))
+def test_large_tf32_products_take_transposed_weights(tf32, capability):
+    with po.debug.limit_capability(capability):
+        check(inputs(9, 1000, 260, 256), TF32_EPS)
+
+
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("hidden", [8, 80])
 def test_each_sequence_runs_as_if_alone(device, reverse, hidden):

@@ -17,6 +17,9 @@ struct LaunchShape {
   int cluster = 1;
   int shared_bytes = 0;
   bool cooperative = false;
+  // Starting while the kernel before still runs saves half a microsecond, but blocks then crowd onto the
+  // SMs that have room first. That doubled the time of a small, long-running grid.
+  bool starts_early = true;
 };
 
 // What one call of an op borrows from the framework.

@@ -58,7 +58,7 @@ void launch_untyped(Context& context, const char* name, const void* kernel, cons
     require_resident(kernel, name, shape, context.device.sm_count);
     attributes[count].id = cudaLaunchAttributeCooperative;
     attributes[count++].val.cooperative = 1;
-  } else if (context.device.capability >= kClusterCapability) {
+  } else if (shape.starts_early && context.device.capability >= kClusterCapability) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

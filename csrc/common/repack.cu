@@ -66,9 +66,9 @@ const void* Repacker::resized(const void* source, const Extents& from, const Ext
   return destination;
 }
 
-const void* Repacker::transposed(const void* source, int64_t matrices, int64_t size) {
-  const Extents sizes{matrices, size, size};
-  jobs_.at(count_) = {source, allocate(sizes), sizes, {size * size, 1, size}, sizes};
+const void* Repacker::transposed(const void* source, const Extents& from) {
+  const Extents to{from[0], from[2], from[1]};
+  jobs_.at(count_) = {source, allocate(to), to, {from[1] * from[2], 1, from[2]}, to};
   return jobs_[count_++].destination;
 }
 

@@ -31,7 +31,7 @@ class Repacker {
 
   // These return scratch memory, or null for null. `resized` returns the source if it already has the sizes.
   const void* resized(const void* source, const Extents& from, const Extents& to);
-  const void* transposed(const void* source, int64_t matrices, int64_t size);
+  const void* transposed(const void* source, const Extents& from);  // swaps the last two axes
   // Scratch to compute into, which `run` then copies to `destination`; or that itself, if the sizes agree.
   void* staged_for(void* destination, const Extents& from, const Extents& to);
 

@@ -8,6 +8,11 @@ namespace {
 
 constexpr int kSchedulersPerSm = 4;
 
+// Where the host cannot see the lengths, `steps` is only a bound. A persistent kernel stops by itself.
+float likely_steps(const Problem& problem) {
+  return std::min<int64_t>(problem.steps, 2 * problem.rows / problem.batch);
+}
+
 int exchanges_per_step(const Problem& problem) { return problem.reset_after ? 1 : 2; }
 
 float stepwise(const Problem& problem) {
@@ -23,8 +28,8 @@ float stepwise(const Problem& problem) {
 float warp(const Plan& plan, const Problem& problem, const DeviceLimits& device) {
   constexpr float kLatency = 0.12, kPerBlock = 0.06, kPerBlockAndUnit = 0.004;
   const float blocks_per_sm = ceil_div(plan.jobs, device.sm_count);
-  return problem.steps * (kLatency * exchanges_per_step(problem) +
-                          blocks_per_sm * (kPerBlock + kPerBlockAndUnit * plan.units));
+  return likely_steps(problem) * (kLatency * exchanges_per_step(problem) +
+                                  blocks_per_sm * (kPerBlock + kPerBlockAndUnit * plan.units));
 }
 
 float exchange(const Plan& plan, const Problem& problem, int blocks_per_sm) {
@@ -72,7 +77,7 @@ float estimate_microseconds(const Plan& plan, int64_t resident_teams, const Prob
   const int blocks_per_sm = ceil_div(std::min(plan.jobs, resident_teams), teams_at_one_per_sm);
   const float step =
       exchange(plan, problem, blocks_per_sm) + product(plan, blocks_per_sm) + gates(plan, problem);
-  const float wave = kLoadLightWeights * plan.words / kLightWords + step * problem.steps;
+  const float wave = kLoadLightWeights * plan.words / kLightWords + step * likely_steps(problem);
   return wave * ceil_div(plan.jobs, resident_teams) + (problem.backward ? kTranspose : 0);
 }
 

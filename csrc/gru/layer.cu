@@ -29,7 +29,7 @@ Matrix weight_ih_of(const Layer& layer, int direction) {
 void* allocate_rows(Context& context, const Layer& layer, int blocks, bool zero_the_rest) {
   const size_t bytes = layer.sequences.rows * layer.directions * blocks * layer.hidden * size_of(layer.dtype);
   void* data = context.scratch(bytes);
-  if (zero_the_rest && layer.sequences.lengths) context.zero(data, bytes);
+  if (zero_the_rest && (layer.sequences.lengths || layer.sequences.batch == 0)) context.zero(data, bytes);
   return data;
 }
 
@@ -125,13 +125,24 @@ void form_input_gradient(Context& context, const BackwardRecurrence& params) {
     return repacker.run();
   }
   for (int d = 0; d < layer.directions; ++d) {
-    multiply(context, blocks_of(layer, params.grad_gates, kSavedGates, d, 0, 3), weight_ih_of(layer, d),
+    const Matrix weight = as_right_operand(context, layer, weight_ih_of(layer, d));
+    multiply(context, blocks_of(layer, params.grad_gates, kSavedGates, d, 0, 3), weight,
              {params.grad_input, rows, layer.input_size, layer.input_size},
              {.dtype = layer.dtype, .allow_tf32 = layer.allow_tf32, .accumulate = d > 0});
   }
 }
 
 }  // namespace
+
+Matrix as_right_operand(Context& context, const Layer& layer, const Matrix& weight) {
+  constexpr int64_t kMinRows = 8192, kMinColumns = 256;  // below these the copy costs more than it saves
+  const bool tf32 = layer.dtype == DType::Float32 && layer.allow_tf32;
+  if (!tf32 || layer.sequences.rows < kMinRows || weight.columns < kMinColumns) return weight;
+  Repacker repacker(context, layer.dtype);
+  const void* data = repacker.transposed(weight.data, {1, weight.rows, weight.columns});
+  repacker.run();
+  return {data, weight.rows, weight.columns, weight.rows, true};
+}
 
 void forward_aligned(Context& context, const ForwardParams& params) {
   const Layer& layer = params.layer;

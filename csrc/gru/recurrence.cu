@@ -11,7 +11,8 @@ BackwardRecurrence for_persistent(Context& context, BackwardRecurrence params) {
   Layer& layer = params.layer;
   Repacker repacker(context, layer.dtype);
   for (int d = 0; d < layer.directions; ++d) {
-    layer.parameters[d].weight_hh = repacker.transposed(layer.parameters[d].weight_hh, 3, layer.hidden);
+    layer.parameters[d].weight_hh =
+        repacker.transposed(layer.parameters[d].weight_hh, {3, layer.hidden, layer.hidden});
   }
   repacker.run();
   return params;

@@ -1,6 +1,7 @@
 // The part of a layer that is sequential in time. H is a multiple of size_multiple here.
 #pragma once
 
+#include "common/gemm.h"
 #include "gru/plan.h"
 
 namespace paddle_ops::gru {
@@ -34,6 +35,9 @@ void run_persistent(Context& context, const Recurrence& params, const Plan& plan
 // Plans and runs.
 void run_recurrence(Context& context, const ForwardRecurrence& params);
 void run_recurrence(Context& context, const BackwardRecurrence& params);
+
+// A contiguous weight that will multiply every row from the right. TF32 GEMMs want its columns contiguous.
+Matrix as_right_operand(Context& context, const Layer& layer, const Matrix& weight);
 
 // The whole layer, for sizes that need no padding.
 void forward_aligned(Context& context, const ForwardParams& params);

@@ -237,7 +237,8 @@ void run_stepwise(Context& context, const BackwardRecurrence& params) {
       });
     };
     const int direct = buffers.direct_gates();
-    const Gemm last(context, buffers.sums(0, direct), buffers.weight(d, 0, direct), buffers.states(grad),
+    const Gemm last(context, buffers.sums(0, direct),
+                    as_right_operand(context, layer, buffers.weight(d, 0, direct)), buffers.states(grad),
                     adding);
     std::optional<Gemm> middle;
     if (direct < 3)

@@ -1,4 +1,4 @@
-#include "gru/persistent.cuh"
+#include "gru/launch_persistent.cuh"
 
 namespace paddle_ops::gru {
 
