@@ -59,8 +59,12 @@ class StampedBuild(cpp_extension.BuildExtension):
         # ninja decides what is stale: setuptools would overlook new headers, architectures or torch.
         self.force, self.build_temp = True, f"build/torch-{torch.__version__}"
         super().run()
-        stamp = Path(self.get_ext_fullpath("paddle_ops._C")).with_name("_built_for.py")
-        stamp.write_text(f'TORCH_VERSION = "{torch.__version__}"\n')
+        built = Path(self.get_ext_fullpath("paddle_ops._C"))
+        # The source folder gets a copy too, because Python run from here imports that one.
+        if not self.inplace:
+            self.copy_extensions_to_source()
+        for package in (built.parent, Path("paddle_ops")):
+            (package / "_built_for.py").write_text(f'TORCH_VERSION = "{torch.__version__}"\n')
 
 
 cuda = torch.version.cuda

@@ -124,9 +124,8 @@ def main() -> None:
     for name, run in [("torch", stock), ("paddle_ops", ours)]:
         print(f"{name:12}{run.loss:8.4f}{run.milliseconds:12.2f}")
     if on_gpu:
-        print(
-            f"\npaddle_ops is {stock.milliseconds / ours.milliseconds:.1f}x as fast. Its launches in one step:"
-        )
+        speedup = stock.milliseconds / ours.milliseconds
+        print(f"\npaddle_ops is {speedup:.1f}x as fast. Its launches in one step:")
         for kernel, count in Counter(launch.kernel for launch in po.debug.explain(ours.step)).items():
             print(f"{count:4} {kernel}")
 

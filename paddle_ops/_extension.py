@@ -17,8 +17,7 @@ def _load() -> Any:
         built_for = import_module("paddle_ops._built_for").TORCH_VERSION
     except ModuleNotFoundError:
         raise ImportError(
-            "This copy of paddle_ops has not been compiled: import it from outside its source folder, "
-            "or build it in place with `pip install -e .`"
+            "paddle_ops has not been compiled: run `pip install .` in its source folder."
         ) from None
     # Checked first, because loading against another torch fails on a mangled symbol, or crashes.
     if built_for != torch.__version__:

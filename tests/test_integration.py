@@ -56,6 +56,15 @@ def describe(tensors):
     return [(tensor.shape, tensor.dtype) for tensor in tensors]
 
 
+def test_exported_program_keeps_the_public_operators(tmp_path):
+    model = torch.nn.Sequential(po.nn.Linear(4, 6, activation="gelu"), po.nn.LayerNorm(6), po.nn.Softmax(-1))
+    x = randn(3, 4, device="cpu")
+    torch.export.save(torch.export.export(model, (x,)), tmp_path / "model.pt2")
+    loaded = torch.export.load(tmp_path / "model.pt2")
+    assert "paddle_ops.linear" in str(loaded.graph)
+    torch.testing.assert_close(loaded.module()(x), model(x))
+
+
 def test_operators_are_registered():
     for name in [
         "cast",

@@ -79,8 +79,8 @@ RowPlan plan_rows(const RowShape& matrix, int values_per_pack, const DeviceLimit
 }
 
 RowPlan plan_persistent_rows(const RowShape& matrix, const DeviceLimits& device) {
-  constexpr int kStaticSharedBytes = 4 << 10,
-                kBytesPerThread = kRowStages * 2 * kPersistentPacks * kPackBytes;
+  constexpr int kStaticSharedBytes = 4 << 10;
+  constexpr int kBytesPerThread = kRowStages * 2 * kPersistentPacks * kPackBytes;
   const unsigned threads_that_fit = (device.shared_per_block - kStaticSharedBytes) / kBytesPerThread;
   const int threads_per_sm = std::min<int>(kMaxPersistentRowThreads, std::bit_floor(threads_that_fit));
   const auto slices_at = [&](int threads) {

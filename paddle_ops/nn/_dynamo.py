@@ -1,9 +1,11 @@
 import functools
 from typing import Any
 
+import torch
+
 
 @functools.cache
-def let_dynamo_trace(rnn_class: type) -> None:
+def let_dynamo_trace(rnn_class: type[torch.nn.Module]) -> None:
     """Exempts one class from Dynamo's refusal of every subclass of torch's RNN modules.
 
     Dynamo's own switch, `allow_rnn`, is global: left on, it would make torch unroll the user's other RNNs.

@@ -56,7 +56,7 @@ class GRU(torch.nn.GRU):
         changed = (name for name in names if getattr(self, name) != getattr(GRU, name))
         return super().extra_repr() + "".join(f", {name}={getattr(self, name)!r}" for name in changed)
 
-    def forward(  # type: ignore[override]
+    def forward(
         self,
         input: Tensor | PackedSequence,
         hx: Tensor | None = None,
