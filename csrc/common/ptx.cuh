@@ -91,29 +91,24 @@ __device__ void store_if(bool condition, void* global, const Value& value) {
 
 // ---- Copies from global to shared memory that hold no register while in flight.
 
-// Reads only the first `readable` bytes of the source; the rest of the destination becomes zero.
+// If the source is not `wanted` it is not touched, and the destination becomes zero.
 template <int kBytes>
-__device__ void copy_async(void* shared, const void* global, int readable = kBytes) {
+__device__ void copy_async(void* shared, const void* global, bool wanted = true) {
 #if __CUDA_ARCH__ >= 800
   if constexpr (kBytes == 16) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
-                 "r"(readable)
+                 "r"(wanted ? kBytes : 0)
                  : "memory");
   } else {
     asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(shared_address(shared)), "l"(global),
-                 "r"(readable), "n"(kBytes)
+                 "r"(wanted ? kBytes : 0), "n"(kBytes)
                  : "memory");
   }
 #else
   struct alignas(kBytes) Bytes {
     uint32_t words[kBytes / 4];
   };
-  if (readable == kBytes) {
-    *static_cast<Bytes*>(shared) = *static_cast<const Bytes*>(global);
-  } else {
-    *static_cast<Bytes*>(shared) = {};
-    memcpy(shared, global, readable);
-  }
+  *static_cast<Bytes*>(shared) = wanted ? *static_cast<const Bytes*>(global) : Bytes{};
 #endif
 }
 

@@ -97,8 +97,12 @@ class RowSlice {
   // Starts copying one pack to shared memory, unmasked.
   template <class T>
   __device__ void stage(const T* tensor, int pack, void* shared) const {
-    const int elements = kRagged ? min(kWidth, readable() - place(pack)) : kWidth;
-    if (!is_empty(pack)) copy_async<kWidth * sizeof(T)>(shared, at(tensor, pack), elements * sizeof(T));
+    if (is_empty(pack)) return;
+    const int elements = kRagged ? readable() - place(pack) : kWidth;
+    if (elements >= kWidth) return copy_async<kWidth * sizeof(T)>(shared, at(tensor, pack));
+    // The tensor ends inside this pack.
+#pragma unroll 1
+    for (int e = 0; e < elements; ++e) static_cast<T*>(shared)[e] = at(tensor, pack)[e];
   }
 
   // The entries of a vector with one for each column, such as a weight. Unspecified outside the row.

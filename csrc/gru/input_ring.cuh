@@ -26,10 +26,10 @@ class InputRing {
 
   // What is not `wanted` is not touched, and reads as zero.
   __device__ void fetch(int value, const T* source, bool wanted) {
-    copy_async<kShape.slot_bytes>(slot<T>(value), source - half_of_word(), wanted ? kShape.slot_bytes : 0);
+    copy_async<kShape.slot_bytes>(slot<T>(value), source - half_of_word(), wanted);
   }
   __device__ void fetch_flag(const int32_t* source, bool wanted) {
-    copy_async<4>(slot<int32_t>(kShape.values), source, wanted ? 4 : 0);
+    copy_async<4>(slot<int32_t>(kShape.values), source, wanted);
   }
 
   __device__ void turn() {
