@@ -1,4 +1,4 @@
-# Each target makes the virtual environment and compiles what changed. Pass options in ARGS:
+# Each target makes the virtual environment, and compiles what changed. Pass options in ARGS:
 #   make run ARGS="--text book.txt"      make test ARGS=--require-gpu
 PYTHON ?= python3
 VENV ?= .venv
