@@ -60,7 +60,7 @@ def softmax_grad(grad_output: Tensor, output: Tensor, dim: int, log: bool) -> Te
 
 
 def _row_mean(rows: Tensor) -> Tensor:
-    return rows.sum(-1, keepdim=True) / torch.sym_max(rows.shape[-1], 1)
+    return rows.sum(-1, keepdim=True) / max(rows.shape[-1], 1)
 
 
 @_register
