@@ -156,9 +156,8 @@ def _recur(
     for t in reversed(range(steps)) if reverse else range(steps):
         h = state if resets is None else state.masked_fill(resets[t, :, None], 0)
         gate_input, candidate_input = inputs[t].split([2 * hidden, hidden], 1)
-        r, z = ACTIVATIONS[gate_activation](gate_input + functional.linear(h, gate_weight, gate_bias)).chunk(
-            2, 1
-        )
+        gate_sums = gate_input + functional.linear(h, gate_weight, gate_bias)
+        r, z = ACTIVATIONS[gate_activation](gate_sums).chunk(2, 1)
         recurrent = functional.linear(h if reset_after else r * h, candidate_weight, candidate_bias)
         n = ACTIVATIONS[activation](candidate_input + (r * recurrent if reset_after else recurrent))
         h = (1 - z) * n + z * h if update_keeps_state else (1 - z) * h + z * n

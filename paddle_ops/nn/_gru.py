@@ -17,9 +17,8 @@ class GRUCell(torch.nn.GRUCell):
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
         if input.dim() == 1:
-            return GRUCell.forward(self, input.unsqueeze(0), None if hx is None else hx.unsqueeze(0)).squeeze(
-                0
-            )
+            state = None if hx is None else hx.unsqueeze(0)
+            return GRUCell.forward(self, input.unsqueeze(0), state).squeeze(0)
         arguments = (input, hx, self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh)
         return operators(*arguments)._gru_cell(*arguments)
 
