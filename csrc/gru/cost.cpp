@@ -1,6 +1,6 @@
-// Times are in microseconds. They are a least-squares fit to some 3,800 plans for 100 problems on an H100,
-// where the plan ranked first is within 2% of the fastest on average. Other cards differ in scale more than
-// in order. Moving the inputs and outputs costs every plan the same, and is left out.
+// Times are in microseconds. Most come from a least-squares fit to some 3,800 plans for 100 problems on an
+// H100, and the warp strategy's, kWide, kWideAndHeavy and kTranspose are estimates. No other card was timed.
+// Moving the inputs and outputs costs every plan the same, and is left out.
 #include "gru/cost.h"
 
 namespace paddle_ops::gru {
