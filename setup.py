@@ -9,7 +9,7 @@ from setuptools import Extension, setup
 from torch.utils import cpp_extension
 
 sys.path.insert(0, str(Path(__file__).parent / "build_support"))
-from toolchain import DEFAULT_ARCHITECTURES, find_cuda_home, wheel_folders
+from toolchain import DEFAULT_ARCHITECTURES, find_cuda_home, wheel_folders, with_wgmma
 
 CSRC = Path("csrc")
 HOST_FLAGS = ["-O2", "-g0", "-std=c++20", "-fvisibility=hidden"]
@@ -18,6 +18,16 @@ DEVICE_FLAGS = ["-O3", "-std=c++20", "-Xcompiler=-fvisibility=hidden", "-Xfatbin
 
 def files(*patterns: str) -> list[str]:
     return [str(path) for pattern in patterns for path in sorted(CSRC.rglob(pattern))]
+
+
+def architectures() -> str:
+    asked = os.environ.get("TORCH_CUDA_ARCH_LIST") or "native"
+    if asked != "native":
+        return asked
+    visible = {torch.cuda.get_device_capability(index) for index in range(torch.cuda.device_count())}
+    if (9, 0) in visible:  # named, because torch would leave wgmma out
+        return ";".join(f"{major}.{minor}" for major, minor in sorted(visible))
+    return "native" if visible else DEFAULT_ARCHITECTURES
 
 
 def reference_extension() -> Extension:
@@ -33,8 +43,7 @@ def cuda_extension(cuda_major: str) -> Extension:
             "install that CUDA toolkit, and put nvcc on PATH or set CUDA_HOME."
         )
     cpp_extension.CUDA_HOME = str(cuda_home)
-    if not os.environ.get("TORCH_CUDA_ARCH_LIST") and not torch.cuda.is_available():
-        os.environ["TORCH_CUDA_ARCH_LIST"] = DEFAULT_ARCHITECTURES
+    os.environ["TORCH_CUDA_ARCH_LIST"] = with_wgmma(architectures())
 
     wheels = wheel_folders(cuda_major)
     extension = cpp_extension.CUDAExtension(

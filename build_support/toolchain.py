@@ -11,6 +11,12 @@ from pathlib import Path
 DEFAULT_ARCHITECTURES = "7.5;8.0;9.0+PTX"
 
 
+def with_wgmma(architectures: str) -> str:
+    """Compiles 9.0 as 9.0a, which adds wgmma. No later card runs 9.0a's PTX, so a request for PTX stays."""
+    hopper = {"9.0": "9.0a", "9.0+PTX": "9.0a;9.0+PTX", "Hopper": "9.0a;9.0+PTX"}
+    return ";".join(hopper.get(name, name) for name in re.split("[ ;]", architectures))
+
+
 def wheel_folders(cuda_major: str) -> list[Path]:
     """The folders of NVIDIA's wheels that hold cuBLAS and, from CUDA 13, nvcc."""
     names = (f"cu{cuda_major}", "cublas")

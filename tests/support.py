@@ -30,13 +30,17 @@ def kernels(fn, *args, **kwargs):
     return [launch.kernel for launch in po.debug.explain(fn, *args, **kwargs)]
 
 
+def card():
+    return extension.plans.card_of(torch.empty(1, device="cuda"))
+
+
 def has_clusters():
-    return extension.plans.card_of(torch.empty(1, device="cuda")).capability >= 90
+    return card().capability >= 90
 
 
 @contextlib.contextmanager
 def plan_rank(rank):
-    """Runs the GRU's plan of this rank instead of its best."""
+    """Runs fc's or the GRU's plan of this rank instead of its best."""
     previous = extension.exchange_plan_rank(rank)
     try:
         yield

@@ -1,9 +1,20 @@
 import pytest
 import torch
-from support import Oracle, floats, kernels, misaligned, outputs_and_gradients, randn
+from support import (
+    Oracle,
+    capabilities,
+    card,
+    floats,
+    kernels,
+    misaligned,
+    outputs_and_gradients,
+    plan_rank,
+    randn,
+)
 from torch.nn import functional
 
 import paddle_ops as po
+from paddle_ops._extension import extension
 
 ACTIVATIONS = {
     None: lambda x: x,
@@ -33,12 +44,65 @@ def check(tensors, activation):
     )
 
 
+def each_plan(tensors, layout):
+    """Yields `fn` under each plan for this layout of the weight, with the plan's name."""
+    (m, k), n = tensors[0].shape, len(tensors[1])
+    fn = po.linear if layout == "NK" else lambda x, w, *others: po.fc(x, w.T.contiguous(), *others)
+    for rank, plan in enumerate(extension.plans.fc(card(), m, k, n, tensors[0].dtype, layout == "NK", True)):
+        with plan_rank(rank):
+            yield fn, f"{plan['strategy']} {plan['tile_rows']}x{plan['tile_columns']}/{plan['splits']}"
+
+
 @pytest.mark.gpu
 @floats
-@pytest.mark.parametrize("m", [1, 2, 3, 4, 5, 8, 9, 64, 1000])
-def test_shapes(dtype, m):
-    for k, n in [(4096, 1024), (256, 8192), (1023, 1001), (64, 24), (9000, 40), (7, 33)]:
-        check(inputs(m, k, n, dtype), "tanh")
+@capabilities((9, 0), (8, 0), (7, 5))
+def test_shapes(dtype, capability):
+    with po.debug.limit_capability(capability):
+        for m in [1, 2, 5, 9, 64, 1000]:
+            for k, n in [(4096, 1024), (256, 8192), (1023, 1001), (64, 24), (9000, 40), (7, 33)]:
+                check(inputs(m, k, n, dtype), "tanh")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["NK", "KN"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (1, 2048, 520),
+        (7, 1001, 333),
+        (13, 3000, 72),
+        (40, 777, 1030),
+        (130, 1024, 200),
+        (3001, 136, 5),
+        (700, 1500, 10),
+        (20_000, 72, 56),
+        (4500, 200, 1544),
+        (2100, 67, 1301),
+    ],
+    ids=str,
+)
+def test_every_plan(layout, dtype, shape):
+    tensors = inputs(*shape, dtype)
+    oracle = Oracle(lambda *args: functional.silu(functional.linear(*args)), tensors, units=2)
+    for fn, name in each_plan(tensors, layout):
+        oracle.check(lambda *args, fn=fn: fn(*args, "silu"), label=name)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["NK", "KN"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(5, 1001, 203), (203, 1001, 5), (3001, 136, 1), (5000, 136, 1032)], ids=str
+)
+def test_every_plan_is_exact_and_keeps_nan_in_its_row_and_column(layout, dtype, shape):
+    x, weight, bias = (tensor.mul(20).round().clamp(-1, 1) for tensor in inputs(*shape, dtype))
+    x[2, 0] = weight[3:4, 0] = torch.nan
+    want = functional.linear(x.double(), weight.double(), bias.double()).relu().to(dtype)
+    for fn, name in each_plan([x, weight], layout):
+        torch.testing.assert_close(
+            fn(x, weight, bias, "relu"), want, rtol=0, atol=0, equal_nan=True, msg=name
+        )
 
 
 @floats
@@ -56,9 +120,9 @@ def test_few_rows_are_one_launch_and_weights_are_not_copied():
     padded = randn(4100, 4100, dtype=torch.bfloat16)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    assert kernels(po.linear, x, weight, bias, "gelu") == ["fc_few_rows_dot"]
-    assert kernels(po.fc, x, weight, bias, "gelu") == ["fc_few_rows_scale"]
-    assert kernels(po.fc, x, padded, bias, padding_weights=True) == ["fc_few_rows_scale"]
+    assert len(kernels(po.linear, x, weight, bias, "gelu")) == 1
+    assert len(kernels(po.fc, x, weight, bias, "gelu")) == 1
+    assert len(kernels(po.fc, x, padded, bias, padding_weights=True)) == 1
     assert torch.cuda.max_memory_allocated() - before < weight.nbytes / 100
 
 

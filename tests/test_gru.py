@@ -5,8 +5,10 @@ import threading
 import pytest
 import torch
 from support import (
+    FLOATS,
     Oracle,
     capabilities,
+    card,
     floats,
     has_clusters,
     kernels,
@@ -52,22 +54,17 @@ def check(tensors, eps=None, **options):
     oracle_for(tensors, **options).check(functools.partial(po.gru, **options), eps, label)
 
 
+def ranked_plans(tensors, reset_after=True, backward=False, fusable=False):
+    (steps, batch, size), hidden = tensors[0].shape, tensors[3].shape[1]
+    options = (torch.backends.cudnn.allow_tf32, reset_after, backward, size if fusable else 0)
+    return extension.plans.gru(card(), steps, batch, hidden, 1, tensors[0].dtype, *options)
+
+
 def distinct_ranks(tensors, reset_after):
     """One plan for each kernel and strategy that either pass could run, and a spread of the others."""
-    (steps, batch, _), hidden = tensors[0].shape, tensors[3].shape[1]
-    card, ranks = extension.plans.card_of(tensors[0]), {}
+    ranks = {}
     for backward in (False, True):
-        problem = (
-            steps,
-            batch,
-            hidden,
-            1,
-            tensors[0].dtype,
-            torch.backends.cudnn.allow_tf32,
-            reset_after,
-            backward,
-        )
-        for rank, plan in enumerate(extension.plans.gru(card, *problem)):
+        for rank, plan in enumerate(ranked_plans(tensors, reset_after, backward)):
             kind = [plan[key] for key in ("strategy", "tensor_cores", "words", "width")] + [
                 plan["first_owner"] > 0
             ]
@@ -80,7 +77,19 @@ def distinct_ranks(tensors, reset_after):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
     ("batch", "hidden"),
-    [(70, 3), (37, 8), (5, 13), (9, 32), (1, 64), (700, 100), (1, 256), (150, 200), (45, 520), (3, 1024)],
+    [
+        (70, 3),
+        (37, 8),
+        (5, 13),
+        (9, 32),
+        (1, 64),
+        (7, 33),
+        (700, 100),
+        (1, 256),
+        (150, 200),
+        (45, 520),
+        (3, 1024),
+    ],
 )
 @pytest.mark.parametrize("resets", [False, True])
 def test_every_plan(tf32, resets, reset_after, dtype, batch, hidden):
@@ -134,17 +143,49 @@ def test_fallback_for_old_cards_and_large_sizes(capability, hidden):
 
 
 @pytest.mark.gpu
-@floats
-@pytest.mark.parametrize(
-    ("batch", "size", "hidden"), [(1, 256, 256), (7, 64, 128), (3, 5, 37), (900, 32, 64)]
-)
 @both_cells
-def test_single_step(dtype, batch, size, hidden, reset_after):
-    tensors = inputs(1, batch, size, hidden, dtype)
-    check(tensors, reset_after=reset_after)
-    check(tensors, reset_after=reset_after, **masks(1, batch))
-    check([tensors[0], None, *tensors[2:4], None, None], reset_after=reset_after)
-    assert len(kernels(po.gru, *tensors, reset_after=reset_after)) <= 2 or dtype == torch.float64
+@pytest.mark.parametrize(
+    ("dtype", "use_tf32"),
+    [*((dtype, False) for dtype in FLOATS), (torch.float32, True)],
+    ids=["float32", "float16", "bfloat16", "float64", "tf32"],
+)
+@capabilities((9, 0), (8, 0))
+def test_single_step_is_one_or_two_launches(monkeypatch, dtype, use_tf32, reset_after, capability):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", use_tf32)
+    eps = TF32_EPS if use_tf32 else None
+    sizes = [(1, 256, 256), (7, 64, 128), (3, 5, 37), (900, 32, 64), (70, 1024, 1024), (333, 77, 101)]
+    with po.debug.limit_capability(capability):
+        for batch, size, hidden in [*sizes, (1100, 200, 520), (1025, 131, 333)]:
+            tensors = inputs(1, batch, size, hidden, dtype)
+            check(tensors, eps, reset_after=reset_after)
+            check(tensors, eps, reset_after=reset_after, **masks(1, batch))
+            check([tensors[0], None, *tensors[2:4], None, None], eps, reset_after=reset_after)
+            assert len(kernels(po.gru, *tensors, reset_after=reset_after)) == (1 if reset_after else 2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("batch", "size", "hidden"), [(3, 8, 8), (300, 72, 200), (1000, 301, 127)])
+def test_fused_steps(tf32, dtype, batch, size, hidden):
+    if not card().has_wgmma:
+        pytest.skip("needs wgmma")
+    tensors, eps = inputs(5, batch, size, hidden, dtype), TF32_EPS if dtype == torch.float32 else None
+    strategies = [plan["strategy"] for plan in ranked_plans(tensors, fusable=True)]
+    with plan_rank(strategies.index("fused")):
+        assert kernels(po.gru, *tensors).count("gru_wgmma_step") == 5
+        check(tensors, eps, resets=masks(5, batch)["resets"], activation="sigmoid")
+        check([tensors[0].transpose(0, 1), None, *tensors[2:]], eps, reverse=True, batch_first=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("steps", [1, 3])
+@pytest.mark.parametrize("batch", [2, 100, 2000])
+def test_large_steps_in_both_directions(steps, batch):
+    options = {"bidirectional": True, "device": "cuda", "dtype": torch.float16}
+    ours, stock = po.nn.GRU(520, 1024, **options), torch.nn.GRU(520, 1024, **options)
+    stock.load_state_dict(ours.state_dict())
+    x, hx = randn(steps, batch, 520, dtype=torch.float16), randn(2, batch, 1024, dtype=torch.float16)
+    torch.testing.assert_close(ours(x, hx), stock(x, hx), rtol=0, atol=1e-2)
 
 
 @both_cells

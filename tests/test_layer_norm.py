@@ -38,7 +38,11 @@ def check(tensors, fn=ours, stock=stock):
 @capabilities((9, 0), (8, 0))
 def test_every_strategy(dtype, capability):
     shapes = [
+        (500_001, 3),
+        (9001, 7),
         (90_001, 10),
+        (4001, 101),
+        (20_000, 96),
         (5000, 32),
         (3001, 96),
         (30_001, 197),
@@ -55,6 +59,9 @@ def test_every_strategy(dtype, capability):
         (40, 131072),
         (19, 300_001),
         (3, 1_200_000),
+        (13, 600_001),
+        (23, 600_000),
+        (2, 5_000_001),
     ]
     with po.debug.limit_capability(capability):
         for shape in shapes:

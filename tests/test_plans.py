@@ -10,14 +10,14 @@ from paddle_ops._extension import extension
 plans = extension.plans
 NO_CLUSTERS = [0] * 17
 CARDS = {
-    "P100": plans.Card(60, 56, 48 << 10, NO_CLUSTERS),
-    "V100": plans.Card(70, 80, 96 << 10, NO_CLUSTERS),
-    "T4": plans.Card(75, 40, 64 << 10, NO_CLUSTERS),
-    "A100": plans.Card(80, 108, 163 << 10, NO_CLUSTERS),
-    "RTX4090": plans.Card(89, 128, 99 << 10, NO_CLUSTERS),
-    "H100": plans.Card(90, 132, 227 << 10, [0, 0, 66, 39, 30, 22, 17, 15, 15, 9] + [7] * 7),
-    "H100_slice": plans.Card(90, 16, 227 << 10, [0, 0, 8, 5, 4, 3, 2, 2, 2] + [0] * 8),
-    "H100_from_8.0_PTX": plans.Card(80, 132, 227 << 10, NO_CLUSTERS),
+    "P100": plans.Card(60, 56, 48 << 10, NO_CLUSTERS, False),
+    "V100": plans.Card(70, 80, 96 << 10, NO_CLUSTERS, False),
+    "T4": plans.Card(75, 40, 64 << 10, NO_CLUSTERS, False),
+    "A100": plans.Card(80, 108, 163 << 10, NO_CLUSTERS, False),
+    "RTX4090": plans.Card(89, 128, 99 << 10, NO_CLUSTERS, False),
+    "H100": plans.Card(90, 132, 227 << 10, [0, 0, 66, 39, 30, 22, 17, 15, 15, 9] + [7] * 7, True),
+    "H100_slice": plans.Card(90, 16, 227 << 10, [0, 0, 8, 5, 4, 3, 2, 2, 2] + [0] * 8, False),
+    "H100_from_8.0_PTX": plans.Card(80, 132, 227 << 10, NO_CLUSTERS, False),
 }
 cards = pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
 DTYPES = [torch.bfloat16, torch.float32, torch.float64]
@@ -40,16 +40,27 @@ def test_row_plans_cover_the_matrix(card, backward):
     for rows, width, dtype in itertools.product([1, 7, 1025, 100_000], WIDTHS, DTYPES):
         softmax = plans.softmax(card, rows, width, 1, dtype, backward)
         for plan in (softmax, plans.layer_norm(card, rows, width, dtype, backward)):
-            assert_launchable(plan["shape"], card)
-            assert plan["shape"].block == plan["lanes"] * plan["rows_per_block"]
-            assert plan["shape"].block % 32 == 0
+            shape, strategy = plan["shape"], plan["strategy"]
+            assert_launchable(shape, card)
+            assert shape.block == plan["lanes"] * plan["rows_per_block"]
+            assert shape.block % 32 == 0
             assert plan["slice_packs"] <= plan["lanes"] * plan["packs"]
-            last_start = max(row * width % plan["width"] for row in range(plan["width"]))
-            assert plan["slices"] * plan["slice_packs"] * plan["width"] >= last_start + width
+            assert (plan["slices"] - 1) * plan["slice_packs"] < width // plan["width"]
+            assert plan["slices"] * plan["slice_packs"] >= width // plan["width"]
+            assert width % plan["width"] == 0 or plan["lanes"] >= plan["width"], "too few lanes for an edge"
+            assert shape.cooperative == (strategy == "grid")
+            assert strategy != "grid" or plan["slices"] <= shape.block
+            assert strategy != "grid" or shape.grid * shape.block <= 1024 * card.sm_count
+            assert strategy != "tile" or (plan["lanes"] <= 32 and plan["tile_rows"] % 8 == 0)
 
-            rows_at_once = plan["shape"].grid // plan["slices"] * plan["rows_per_block"]
-            keeps_its_columns = plan is not softmax and backward and rows_at_once * width % plan["width"] == 0
-            assert rows_at_once >= rows or keeps_its_columns
+            rows_at_once = shape.grid // plan["slices"] * (plan["tile_rows"] or plan["rows_per_block"])
+            if plan is softmax or not backward:
+                assert rows_at_once >= rows or strategy == "grid"
+            else:
+                assert rows_at_once >= rows or rows_at_once * width % plan["width"] == 0, "columns would move"
+                assert plan["rows_per_block"] == 1 or (
+                    shape.shared_bytes >= 2 * plan["rows_per_block"] * width * max(4, dtype.itemsize)
+                )
 
 
 @cards
@@ -66,6 +77,10 @@ def test_column_plans_cover_the_tensor(card):
     for outer, length, inner in itertools.product([1, 1000], [1, 19, 8192, 10**6], [2, 3, 64, 1001, 1 << 16]):
         plan = plans.softmax(card, outer, length, inner, torch.float16, False)
         assert_launchable(plan["shape"], card)
+        if plan["strategy"] == "tile":
+            assert plan["tile_rows"] % inner == plan["tile_rows"] * length % 8 == 0
+            assert plan["shape"].grid * plan["tile_rows"] >= outer * inner
+            continue
         assert plan["tiles"] * plan["across"] * plan["width"] >= outer * inner
         assert plan["slices"] * plan["slice_length"] >= length
 
@@ -77,13 +92,39 @@ def test_cast_stays_vectorised_at_any_size_and_offset(offset):
 
 
 @cards
-def test_fc_fuses_few_rows_in_both_layouts(card):
-    for transposed, strategy in [(True, "few_rows_dot"), (False, "few_rows_scale")]:
-        for k, n, width in [(4096, 4096, 8), (1023, 1001, 1)]:
-            plan = plans.fc(card, 1, k, n, torch.bfloat16, transposed)
-            assert (plan["strategy"], plan["width"]) == (strategy, width)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_every_fc_plan_fits(card, transposed):
+    sizes = [1, 9, 64, 200, 1001, 4096, 70_000]
+    for m, k, n, dtype in itertools.product(sizes, sizes, sizes, DTYPES):
+        ranked = plans.fc(card, m, k, n, dtype, transposed, True)
+        own = [plan for plan in ranked if plan["strategy"] != "gemm"]
+        assert len(own) == len(ranked) - 1
+        for plan in own:
             assert_launchable(plan["shape"], card)
-        assert plans.fc(card, 4096, 768, 3072, torch.bfloat16, transposed)["strategy"] == "gemm"
+            rows, columns = (n, m) if plan["strategy"] == "few_columns" else (m, n)
+            assert plan["row_tiles"] * plan["tile_rows"] >= rows
+            assert plan["column_tiles"] * plan["tile_columns"] >= columns
+            skinny = plan["strategy"].startswith("few")
+            depth = plan["steps"] * (64 if skinny else 128) // dtype.itemsize
+            assert (plan["splits"] - 1) * depth < k <= plan["splits"] * depth
+            assert skinny or (card.has_wgmma and plan["stages"] >= min(2, plan["steps"]))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(
+    ("name", "shape", "dtype", "strategies"),
+    [
+        ("A100", (1, 4096, 4096), torch.bfloat16, {"few_rows"}),
+        ("T4", (8, 2048, 1000), torch.float32, {"few_rows"}),
+        ("H100", (65536, 256, 1), torch.float32, {"few_columns"}),
+        ("H100", (32, 4096, 4096), torch.bfloat16, {"few_rows", "split_tiles"}),
+        ("H100", (4096, 768, 3072), torch.bfloat16, {"persistent_tiles"}),
+        ("H100", (4096, 768, 3072), torch.float32, {"gemm"}),
+        ("A100", (4096, 768, 3072), torch.bfloat16, {"gemm"}),
+    ],
+)
+def test_fc_strategies(name, shape, dtype, strategies, transposed):
+    assert plans.fc(CARDS[name], *shape, dtype, transposed, True)[0]["strategy"] in strategies
 
 
 @cards
@@ -91,7 +132,7 @@ def test_fc_fuses_few_rows_in_both_layouts(card):
 def test_every_gru_plan_fits(card, backward):
     sizes = itertools.product([1, 5, 300, 100_000], [1, 31, 33, 256, 391, 1024, 5000], [1, 2], DTYPES)
     for batch, hidden, directions, dtype in sizes:
-        ranked = plans.gru(card, 100, batch, hidden, directions, dtype, True, True, backward)
+        ranked = plans.gru(card, 100, batch, hidden, directions, dtype, True, True, backward, 0)
         persistent = [plan for plan in ranked if plan["strategy"] != "stepwise"]
         assert len(persistent) == len(ranked) - 1
         for plan in persistent:
@@ -106,7 +147,7 @@ def test_every_gru_plan_fits(card, backward):
 
 @cards
 def test_gru_is_persistent_from_capability_7(card):
-    best = plans.gru(card, 1000, 1, 256, 1, torch.float32, True, True, False)[0]
+    best = plans.gru(card, 1000, 1, 256, 1, torch.float32, True, True, False, 0)[0]
     assert best["strategy"] == (
         "cluster" if card.capability >= 90 else "grid" if card.capability >= 70 else "stepwise"
     )
@@ -115,13 +156,13 @@ def test_gru_is_persistent_from_capability_7(card):
 def test_gru_keeps_full_precision_when_tf32_is_off():
     assert not any(
         plan["tensor_cores"]
-        for plan in plans.gru(CARDS["H100"], 100, 64, 256, 1, torch.float32, False, True, False)
+        for plan in plans.gru(CARDS["H100"], 100, 64, 256, 1, torch.float32, False, True, False, 0)
     )
 
 
 def test_gru_holds_1024_units_in_16_bits():
     for name, backward in itertools.product(["A100", "H100"], [False, True]):
         assert (
-            plans.gru(CARDS[name], 256, 16, 1024, 1, torch.bfloat16, True, True, backward)[0]["strategy"]
+            plans.gru(CARDS[name], 256, 16, 1024, 1, torch.bfloat16, True, True, backward, 0)[0]["strategy"]
             == "grid"
         )

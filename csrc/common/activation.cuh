@@ -4,19 +4,12 @@
 #include <array>
 
 #include "common/activation.h"
-#include "common/types.cuh"
+#include "common/pack.cuh"
 
 namespace paddle_ops {
 
 __device__ inline float sigmoid(float x) { return __fdividef(1, 1 + flushed_exponential(-x)); }
 __device__ inline double sigmoid(double x) { return 1 / (1 + exp(-x)); }
-
-template <class Real, size_t kWidth, class Function>
-__device__ std::array<Real, kWidth> map(std::array<Real, kWidth> values, Function function) {
-#pragma unroll
-  for (int i = 0; i < kWidth; ++i) values[i] = function(values[i]);
-  return values;
-}
 
 // Identity, relu, sigmoid or tanh.
 template <class Real, size_t kWidth>
@@ -42,10 +35,20 @@ namespace gelu {
 constexpr double kInverseSqrt2 = 0.7071067811865475, kInverseSqrt2Pi = 0.3989422804014327;
 constexpr double kTanhScale = 0.7978845608028654, kTanhCubic = 0.044715;
 
-template <class Real>
-__device__ Real normal_cdf(Real x) {
-  return Real(0.5) * (1 + erf(x * Real(kInverseSqrt2)));
+// The tail beyond |x| is 2 to the power of this polynomial, a minimax fit. It is within 6e-8, as (1 + erf) /
+// 2 is, in half the instructions.
+__device__ inline float normal_cdf(float x) {
+  constexpr float kCoefficients[] = {-1.1240777e-6f,  1.96575766e-5f, -9.8252247e-5f,
+                                     -3.30945448e-4f, 7.28781288e-3f, -5.26283421e-2f,
+                                     -0.459173143f,   -1.15110815f,   -1.f};
+  float exponent = kCoefficients[0];
+#pragma unroll
+  for (int i = 1; i < 9; ++i) exponent = exponent * fabsf(x) + kCoefficients[i];
+  const float tail = flushed_power_of_two(exponent);
+  return x < 0 ? tail : 1 - tail;
 }
+
+__device__ inline double normal_cdf(double x) { return (1 + erf(x * kInverseSqrt2)) / 2; }
 
 // (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and does not cancel.
 template <class Real>
@@ -71,7 +74,9 @@ __device__ std::array<Real, kWidth> slope_from_input(Activation activation,
                                                      const std::array<Real, kWidth>& x) {
   using namespace gelu;
   if (activation == Activation::Gelu) {
-    return map(x, [](Real v) { return normal_cdf(v) + v * Real(kInverseSqrt2Pi) * exponential(-v * v / 2); });
+    return map(x, [](Real v) {
+      return normal_cdf(v) + v * Real(kInverseSqrt2Pi) * flushed_exponential(-v * v / 2);
+    });
   }
   if (activation == Activation::GeluTanh) {
     return map(x, [](Real v) {

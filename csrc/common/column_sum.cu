@@ -34,17 +34,15 @@ __global__ void __launch_bounds__(kFoldThreads) fold_rows(const __grid_constant_
   Real sum = 0;
   if (column < job.columns) {
     const Real* partials = static_cast<const Real*>(job.partials.data) + column;
-#pragma unroll 8
-    for (int row = y; row < int(job.partials.count); row += down) sum += partials[row * job.partials.stride];
+    sum = sum_strided(partials + y * job.partials.stride, ceil_div(int(job.partials.count) - y, down),
+                      down * job.partials.stride);
   }
 
   __shared__ Real staged[kFoldThreads];
   staged[threadIdx.x] = sum;
   __syncthreads();
   if (y > 0 || column >= job.columns) return;
-#pragma unroll 8
-  for (int i = 1; i < down; ++i) sum += staged[i * all.across + threadIdx.x];
-  static_cast<T*>(job.result)[column] = narrow<T>(sum);
+  static_cast<T*>(job.result)[column] = narrow<T>(sum_strided(staged + threadIdx.x, down, all.across));
 }
 
 }  // namespace

@@ -29,7 +29,7 @@ class Context {
   CUstream_st* stream;
   int plan_rank = 0;  // where a planner ranks several plans, the one to run; tests walk through all
 
-  // Uninitialised device memory, aligned to 256 bytes, which lives as long as the context.
+  // Uninitialised device memory, aligned to 256 bytes, which lives as long as the context or a ScratchScope.
   virtual void* scratch(size_t bytes) = 0;
   virtual cublasLtContext* blas() = 0;
   // Told of every launch, for `explain`.
@@ -39,6 +39,23 @@ class Context {
 
  protected:
   ~Context() = default;
+
+ private:
+  friend class ScratchScope;
+  virtual size_t scratch_count() const = 0;
+  virtual void keep_scratch(size_t count) = 0;
+};
+
+// Gives back the scratch that was taken during its life, for later launches to reuse.
+class ScratchScope {
+ public:
+  explicit ScratchScope(Context& context) : context_(context), count_(context.scratch_count()) {}
+  ScratchScope(const ScratchScope&) = delete;
+  ~ScratchScope() { context_.keep_scratch(count_); }
+
+ private:
+  Context& context_;
+  size_t count_;
 };
 
 }  // namespace paddle_ops

@@ -7,10 +7,16 @@
 namespace paddle_ops {
 namespace {
 
-// Compiled like every other kernel, so what the driver says of it holds for them.
+// Compiled like every other kernel, so what the driver says of it holds for them. The driver does not tell
+// sm_90a from sm_90, so the launch bound does.
+constexpr int kSm90aBound = 512;
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+__global__ void __launch_bounds__(kSm90aBound) probe() {}
+#else
 __global__ void probe() {}
+#endif
 
-int compiled_capability(int card) {
+cudaFuncAttributes inspect_probe(int card) {
   cudaFuncAttributes attributes;
   const cudaError_t status = cudaFuncGetAttributes(&attributes, probe);
   if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
@@ -20,7 +26,7 @@ int compiled_capability(int card) {
                              ": reinstall it with TORCH_CUDA_ARCH_LIST=" + name);
   }
   check(status, "device query");
-  return attributes.ptxVersion;
+  return attributes;
 }
 
 void count_resident_clusters(DeviceLimits& limits) {
@@ -45,9 +51,12 @@ DeviceLimits query(int index) {
   };
   const int card =
       attribute(cudaDevAttrComputeCapabilityMajor) * 10 + attribute(cudaDevAttrComputeCapabilityMinor);
-  DeviceLimits limits{.capability = std::min(card, compiled_capability(card)),
+  const cudaFuncAttributes compiled = inspect_probe(card);
+  DeviceLimits limits{.capability = std::min(card, compiled.ptxVersion),
                       .sm_count = attribute(cudaDevAttrMultiProcessorCount),
-                      .shared_per_block = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
+                      .shared_per_block = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+                      .built_for_sm90a = compiled.maxThreadsPerBlock == kSm90aBound,
+                      .index = index};
   if (limits.capability >= kClusterCapability) count_resident_clusters(limits);
   return limits;
 }

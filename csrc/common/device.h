@@ -18,6 +18,11 @@ struct DeviceLimits {
   int shared_per_block;
   // By cluster size: how many clusters run at once when each block fills an SM.
   std::array<int, kMaxClusterSize + 1> resident_clusters;
+  bool built_for_sm90a = false;
+  int index = 0;  // tells cards apart in `remembered` plans
+
+  // No later card has wgmma, and plain sm_90 code cannot use it.
+  bool has_wgmma() const { return built_for_sm90a && capability == kClusterCapability; }
 
   int max_cluster() const {
     int size = capability >= kClusterCapability ? kMaxClusterSize : 1;

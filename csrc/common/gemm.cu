@@ -1,7 +1,10 @@
 #include <cublasLt.h>
 
+#include <optional>
+
 #include "common/gemm.h"
 #include "common/launch.cuh"
+#include "common/memo.h"
 
 namespace paddle_ops {
 namespace {
@@ -58,8 +61,7 @@ struct Gemm::Call {
   void* result;
   cublasLtMatmulDescOpaque_t operation;
   cublasLtMatrixLayoutOpaque_t first_layout, second_layout, result_layout;
-  cublasLtMatmulHeuristicResult_t choice;
-  int choices;
+  std::optional<cublasLtMatmulHeuristicResult_t> choice;
   void* workspace;
 };
 
@@ -82,30 +84,58 @@ Gemm::Gemm(Context& context, const Matrix& a, const Matrix& b, const Matrix& res
   set(CUBLASLT_MATMUL_DESC_EPILOGUE, options.bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT);
   if (options.bias) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, options.bias);
 
-  cublasLtMatmulPreferenceOpaque_t preference;
-  check(cublasLtMatmulPreferenceInit(&preference));
-  const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
-    check(cublasLtMatmulPreferenceSetAttribute(&preference, attribute, &value, sizeof value));
-  };
-  prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kMaxWorkspaceBytes);
-  // A split over K must not add its parts in 16 bits.
-  if (size_of(result_type) == 2)
-    prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t(CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE));
-  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment(b, options.dtype));
-  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment(a, options.dtype));
-  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment(result, result_type));
-  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment(result, result_type));
+  const uint32_t alignments[] = {alignment(b, options.dtype), alignment(a, options.dtype),
+                                 alignment(result, result_type)};
+  const auto choose = [&] {
+    cublasLtMatmulPreferenceOpaque_t preference;
+    check(cublasLtMatmulPreferenceInit(&preference));
+    const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
+      check(cublasLtMatmulPreferenceSetAttribute(&preference, attribute, &value, sizeof value));
+    };
+    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kMaxWorkspaceBytes);
+    // A split over K must not add its parts in 16 bits.
+    if (size_of(result_type) == 2)
+      prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t(CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE));
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignments[0]);
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignments[1]);
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignments[2]);
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignments[2]);
 
-  const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
-      call.handle, &call.operation, &call.first_layout, &call.second_layout, &call.result_layout,
-      &call.result_layout, &preference, 1, &call.choice, &call.choices);
-  if (status != CUBLAS_STATUS_NOT_SUPPORTED) check(status);
-  if (supported()) call.workspace = context.scratch(call.choice.workspaceSize);
+    cublasLtMatmulHeuristicResult_t choice;
+    int choices = 0;
+    const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
+        call.handle, &call.operation, &call.first_layout, &call.second_layout, &call.result_layout,
+        &call.result_layout, &preference, 1, &choice, &choices);
+    if (status != CUBLAS_STATUS_NOT_SUPPORTED) check(status);
+    return choices > 0 ? std::optional(choice) : std::nullopt;
+  };
+  call.choice = remembered({a.rows,
+                            a.columns,
+                            b.columns,
+                            a.stride,
+                            b.stride,
+                            result.stride,
+                            a.transposed,
+                            b.transposed,
+                            a.batch_stride,
+                            b.batch_stride,
+                            result.batch_stride,
+                            options.batches,
+                            int(options.dtype),
+                            int(result_type),
+                            options.allow_tf32,
+                            options.bias != nullptr,
+                            alignments[0],
+                            alignments[1],
+                            alignments[2],
+                            context.device.index},
+                           choose);
+  if (supported()) call.workspace = context.scratch(call.choice->workspaceSize);
 }
 
 Gemm::~Gemm() = default;
 
-bool Gemm::supported() const { return call_->choices > 0; }
+bool Gemm::supported() const { return call_->choice.has_value(); }
 
 void Gemm::run() const {
   Call& call = *call_;
@@ -114,7 +144,7 @@ void Gemm::run() const {
     const decltype(one) beta = call.options.accumulate;
     check(cublasLtMatmul(call.handle, &call.operation, &one, call.first, &call.first_layout, call.second,
                          &call.second_layout, &beta, call.result, &call.result_layout, call.result,
-                         &call.result_layout, &call.choice.algo, call.workspace, call.choice.workspaceSize,
+                         &call.result_layout, &call.choice->algo, call.workspace, call.choice->workspaceSize,
                          call.context.stream));
   };
   call.options.dtype == DType::Float64 ? run_with(1.0) : run_with(1.0f);
@@ -124,6 +154,7 @@ void Gemm::run() const {
 void multiply(Context& context, const Matrix& a, const Matrix& b, const Matrix& result,
               const GemmOptions& options) {
   if (result.rows == 0 || result.columns == 0) return;
+  const ScratchScope workspace(context);
   if (a.columns > 0) return Gemm(context, a, b, result, options).run();
   if (options.accumulate) return;
   const int size = size_of(options.wide_result ? accumulator_of(options.dtype) : options.dtype);

@@ -18,9 +18,11 @@ struct Matrix {
 
   Matrix t() const { return {data, columns, rows, stride, !transposed, batch_stride}; }
 
+  bool starts_on_packs(DType dtype) const {
+    return is_aligned(data) && stride % pack_width(dtype, dtype) == 0;
+  }
   bool moves_in_packs(DType dtype) const {
-    const int width = pack_width(dtype, dtype);
-    return is_aligned(data) && stride % width == 0 && (transposed ? rows : columns) % width == 0;
+    return starts_on_packs(dtype) && (transposed ? rows : columns) % pack_width(dtype, dtype) == 0;
   }
 };
 

@@ -64,6 +64,13 @@ __device__ void store_pack(T* destination, const Pack<T, kWidth>& pack) {
 template <class T, int kWidth>
 using Values = std::array<Accumulator<T>, kWidth>;
 
+template <class Real, size_t kWidth, class Function>
+__device__ std::array<Real, kWidth> map(std::array<Real, kWidth> values, Function function) {
+#pragma unroll
+  for (int i = 0; i < kWidth; ++i) values[i] = function(values[i]);
+  return values;
+}
+
 template <class T, int kWidth>
 __device__ Values<T, kWidth> widen(const Pack<T, kWidth>& pack) {
   Values<T, kWidth> values;
@@ -103,6 +110,31 @@ __device__ Values<T, kWidth> load_values(const T* source) {
 template <class T, size_t kWidth>
 __device__ void store_values(T* destination, const std::array<Accumulator<T>, kWidth>& values) {
   store_pack(destination, narrow<T>(values));
+}
+
+// Eight loads at a time, added as a tree: one chain through them all would round twice as much.
+template <class Real, class Stride>
+__device__ Real sum_strided(const Real* first, int count, Stride stride) {
+  Real total = 0;
+#pragma unroll 1
+  for (int done = 0; done < count; done += 8) {
+    Real terms[8];
+    for (int i = 0; i < 8; ++i) terms[i] = done + i < count ? first[(done + i) * stride] : 0;
+    total +=
+        ((terms[0] + terms[1]) + (terms[2] + terms[3])) + ((terms[4] + terms[5]) + (terms[6] + terms[7]));
+  }
+  return total;
+}
+
+// The first `count` elements from any address, then zeros.
+template <int kWidth, class T>
+__device__ Pack<T, kWidth> load_elements(const T* source, int count) {
+  Pack<T, kWidth> pack{};
+#pragma unroll
+  for (int i = 0; i < kWidth; ++i) {
+    if (i < count) pack.set(i, source[i]);
+  }
+  return pack;
 }
 
 // A pack from any element's address, cut out of the two aligned packs that it overlaps. Both are read

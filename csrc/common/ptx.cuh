@@ -42,8 +42,23 @@ __device__ inline void await_previous_kernel() {
 #endif
 }
 
+// L2 is where all writes meet, so this may come before `await_previous_kernel`.
+__device__ inline void prefetch_to_l2(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
+// A barrier for some of a block's threads, of which some may only announce themselves.
+struct NamedBarrier {
+  int number, threads;  // number 0 belongs to __syncthreads
+
+  __device__ void arrive() const {
+    asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
+  }
+  __device__ void sync() const { asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory"); }
+};
+
 __device__ inline char* dynamic_shared() {
-  extern __shared__ uint4 memory[];
+  extern __shared__ __align__(128) uint4 memory[];  // copies that straddle a line take twice the requests
   return reinterpret_cast<char*>(memory);
 }
 
@@ -112,6 +127,24 @@ __device__ void copy_async(void* shared, const void* global, bool wanted = true)
 #endif
 }
 
+// One element into a slot of at least a word. A 16-bit one in the upper half of its word lands in the upper
+// half of the slot, because the smallest copy is a word.
+template <class T>
+__device__ void copy_element_async(void* slot, const T* element) {
+  if constexpr (sizeof(T) >= 4) {
+    copy_async<sizeof(T)>(slot, element);
+  } else {
+    const int upper = reinterpret_cast<uintptr_t>(element) / 2 % 2;
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(slot)),
+                 "l"(element - upper), "r"(2 + 2 * upper)
+                 : "memory");
+#else
+    static_cast<T*>(slot)[upper] = *element;
+#endif
+  }
+}
+
 __device__ inline void commit_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");
@@ -138,6 +171,12 @@ __device__ inline void cluster_sync() {
   cluster_wait();
 }
 
+__device__ inline int cluster_rank() {
+  int rank = 0;
+  PADDLE_OPS_SM90_ASM("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
 // Where the same shared variable lives in another block of the cluster.
 __device__ inline uint32_t peer_address(const void* shared, int rank) {
   uint32_t address = 0;
@@ -151,8 +190,9 @@ __device__ inline uint32_t peer_address(const void* shared, int rank) {
 class Mailbox {
  public:
   // By one thread, with a cluster barrier before any peer sends.
-  __device__ void open() {
-    PADDLE_OPS_SM90_ASM("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(this)) : "memory");
+  __device__ void open(int arrivals = 1) {
+    PADDLE_OPS_SM90_ASM("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
+                        "r"(arrivals) : "memory");
     PADDLE_OPS_SM90_ASM("fence.mbarrier_init.release.cluster;" :: : "memory");
   }
 
@@ -160,6 +200,11 @@ class Mailbox {
   __device__ void expect(int bytes) {
     PADDLE_OPS_SM90_ASM("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
                         "r"(bytes) : "memory");
+  }
+
+  // An arrival that brings no bytes.
+  __device__ void arrive() {
+    PADDLE_OPS_SM90_ASM("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
   // Writes `value` to block `rank`'s copy of `slot`, and credits that block's copy of this mailbox.
@@ -203,33 +248,6 @@ class Mailbox {
  private:
   uint64_t state_;
 };
-
-// ---- Tensor cores.
-
-__device__ inline uint32_t round_to_tf32(float value) {
-  uint32_t bits = 0;
-  PADDLE_OPS_SM80_ASM("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
-  return bits;
-}
-
-// sums[16 x 8] += a[16 x 32 bytes] @ b[32 bytes x 8], for a warp. T is half, bfloat16, or float for TF32.
-template <class T>
-__device__ void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-#define PADDLE_OPS_MMA(shape, type)                                                                      \
-  PADDLE_OPS_SM80_ASM(                                                                                   \
-      "mma.sync.aligned." shape ".row.col.f32." type "." type                                            \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" : "+f"(sums[0]),            \
-      "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), \
-      "r"(b1))
-  if constexpr (std::is_same_v<T, half>) {
-    PADDLE_OPS_MMA("m16n8k16", "f16");
-  } else if constexpr (std::is_same_v<T, bfloat16>) {
-    PADDLE_OPS_MMA("m16n8k16", "bf16");
-  } else {
-    PADDLE_OPS_MMA("m16n8k8", "tf32");
-  }
-#undef PADDLE_OPS_MMA
-}
 
 // ---- A counter in global memory, on which the blocks of a cooperative grid meet.
 

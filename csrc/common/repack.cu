@@ -1,5 +1,6 @@
 // A thread finds one run along the innermost axis of one job, and copies a few of its elements, spaced so
-// that neighbouring threads stay side by side. Nothing synchronises.
+// that neighbouring threads stay side by side. They go as packs if the destination allows. Nothing
+// synchronises.
 #include "common/launch.cuh"
 #include "common/pack.cuh"
 #include "common/ptx.cuh"
@@ -31,6 +32,17 @@ __global__ void __launch_bounds__(kThreads) repack(const __grid_constant__ Jobs 
   const T* source =
       static_cast<const T*>(job.source) + outer * job.source_strides[0] + middle * job.source_strides[1];
   const bool inside = outer < job.source_sizes[0] && middle < job.source_sizes[1];
+  T* destination = static_cast<T*>(job.destination) + run * job.sizes[2];
+  constexpr int kWidth = kPackWidth<T>;
+  if (job.source_strides[2] == 1 && job.sizes[2] % kWidth == 0) {
+    for (int64_t at = first * kWidth; at < job.sizes[2]; at += spacing * kWidth) {
+      const int left = inside ? max(int64_t(0), min(job.source_sizes[2] - at, int64_t(2 * kWidth))) : 0;
+      store_pack(destination + at, left == 2 * kWidth ? load_unaligned_pack<kWidth>(source + at)
+                                                      : load_elements<kWidth>(source + at, left));
+    }
+    return;
+  }
+
   T loaded[kInFlight] = {};
 #pragma unroll
   for (int i = 0; i < kInFlight; ++i) {
@@ -40,7 +52,7 @@ __global__ void __launch_bounds__(kThreads) repack(const __grid_constant__ Jobs 
 #pragma unroll
   for (int i = 0; i < kInFlight; ++i) {
     const int64_t inner = first + i * spacing;
-    if (inner < job.sizes[2]) static_cast<T*>(job.destination)[run * job.sizes[2] + inner] = loaded[i];
+    if (inner < job.sizes[2]) destination[inner] = loaded[i];
   }
 }
 
@@ -72,6 +84,17 @@ const void* Repacker::transposed(const void* source, const Extents& from) {
   return jobs_[count_++].destination;
 }
 
+Matrix Repacker::padded(const Matrix& matrix, int64_t rows, int64_t columns) {
+  if (matrix.transposed) return padded(matrix.t(), columns, rows).t();
+  if (matrix.rows == rows && matrix.columns == columns && matrix.starts_on_packs(dtype_)) return matrix;
+  // Long rows start on cache lines, which makes a GEMM up to 20% faster.
+  constexpr int kLinePacks = 8;
+  const int width = pack_width(dtype_, dtype_), line = kLinePacks * width;
+  const Extents to{1, rows, round_up(columns, columns > 4 * line ? line : width)};
+  jobs_.at(count_) = {matrix.data, allocate(to), {1, matrix.rows, matrix.columns}, {0, matrix.stride, 1}, to};
+  return {jobs_[count_++].destination, rows, columns, to[2]};
+}
+
 void* Repacker::staged_for(void* destination, const Extents& from, const Extents& to) {
   if (!destination || from == to) return destination;
   void* source = allocate(from);
@@ -80,6 +103,7 @@ void* Repacker::staged_for(void* destination, const Extents& from, const Extents
 }
 
 void Repacker::run() {
+  if (count_ == 0) return;
   Jobs all{jobs_};
   for (int i = 0; i < count_; ++i) {
     const Extents& sizes = jobs_[i].sizes;

@@ -4,7 +4,7 @@
 #include <array>
 
 #include "common/context.h"
-#include "common/dtype.h"
+#include "common/gemm.h"
 
 namespace paddle_ops {
 
@@ -32,6 +32,8 @@ class Repacker {
   // These return scratch memory, or null for null. `resized` returns the source if it already has the sizes.
   const void* resized(const void* source, const Extents& from, const Extents& to);
   const void* transposed(const void* source, const Extents& from);  // swaps the last two axes
+  // The matrix with these sizes, and with rows or columns that start on packs. Copied only if need be.
+  Matrix padded(const Matrix& matrix, int64_t rows, int64_t columns);
   // Scratch to compute into, which `run` then copies to `destination`; or that itself, if the sizes agree.
   void* staged_for(void* destination, const Extents& from, const Extents& to);
 

@@ -1,7 +1,6 @@
 #include "common/row_plan.h"
 
 #include <algorithm>
-#include <bit>
 #include <numeric>
 
 #include "common/arithmetic.h"
@@ -16,92 +15,233 @@ constexpr int kMinBlockThreads = 128, kBlockThreads = 256;
 constexpr int kMaxLoneBlockThreads = 512;
 // Below this many packs an SM, latency sets the time, and threads take as few packs as they can.
 constexpr int kFewPacksPerSm = 1024;
-// Short rows take two packs a thread too. With four, so few lanes share a row that their accesses split
-// sectors: rows of 10 floats take three times as long, and ragged rows of 197 halves a third longer.
-constexpr int kShortRowPacks = 8, kShortRaggedRowPacks = 64;
+// With fewer lanes to a row, their accesses split sectors.
+constexpr int kMinLanes = 4;
+// And copies to shared memory want whole lines.
+constexpr int kMinCopyLanes = 8;
+// With 7 slices, waiting for each other beats a second pass by 20%. With 98 it loses 20%.
+constexpr int kMostGridSlices = 16;
+// Ragged rows of fewer packs leave most lanes idle, and take up to three times as long as in tiles.
+constexpr int kMaxTiledPacks = 10;
+constexpr int kTileBytes = 32 << 10;
+constexpr int kStaticSharedBytes = 2 << 10;
 
-// The most packs that any row overlaps. Rows start at multiples of gcd(columns, width) within a pack.
-int64_t packs_per_row(const RowShape& matrix) {
-  const int64_t worst_start = matrix.width - std::gcd(matrix.columns, matrix.width);
-  return ceil_div(worst_start + matrix.columns, matrix.width);
+int64_t packs_per_row(const RowShape& matrix) { return matrix.columns / matrix.width; }
+
+bool has_few_packs(const RowShape& matrix, const DeviceLimits& device) {
+  return matrix.rows * packs_per_row(matrix) <= kFewPacksPerSm * device.sm_count;
 }
 
-int lanes_for(int64_t slice_packs, int packs) {
+int64_t lanes_for(int64_t slice_packs, int packs) {
   const int64_t lanes = ceil_div(slice_packs, packs);
   return lanes <= kWarpSize ? next_power_of_two(lanes) : round_up(lanes, kWarpSize);
 }
 
+// Of a few choices of packs a thread, the one that leaves the fewest empty. The largest wins a tie.
+int tightest_packs(int64_t row_packs, int fewest, int most, int step, int min_lanes) {
+  const auto room = [&](int packs) {
+    return std::max<int64_t>(lanes_for(row_packs, packs), min_lanes) * packs;
+  };
+  int best = fewest;
+  for (int packs = fewest; packs <= most; packs += step) {
+    if (room(packs) <= room(best)) best = packs;
+  }
+  return best;
+}
+
+// A lane takes one element of each edge.
+int min_lanes(const RowShape& matrix) { return matrix.is_ragged() ? matrix.width : 1; }
+
 RowPlan lay_out(const RowShape& matrix, int packs, int64_t slices, int block_threads,
                 const DeviceLimits& device) {
   const int slice_packs = ceil_div(packs_per_row(matrix), slices);
-  const int lanes = std::max(lanes_for(slice_packs, packs), slices > 1 ? kWarpSize : 1);
+  const int lanes = std::max<int>(lanes_for(slice_packs, packs), slices > 1 ? kWarpSize : min_lanes(matrix));
   const int rows_per_block = slices > 1 ? 1 : std::max(1, block_threads / lanes);
   const RowStrategy strategy = slices > device.max_cluster() ? RowStrategy::TwoPass
                                : slices > 1                  ? RowStrategy::Cluster
                                : lanes > kWarpSize           ? RowStrategy::Block
                                                              : RowStrategy::Warp;
-  return {matrix,
-          strategy,
-          packs,
-          lanes,
-          int(slices),
-          slice_packs,
-          rows_per_block,
-          {.grid = ceil_div(matrix.rows, rows_per_block) * slices,
-           .block = lanes * rows_per_block,
-           .cluster = strategy == RowStrategy::Cluster ? int(slices) : 1},
-          Divisor(slices),
-          Divisor(lanes)};
+  return {.matrix = matrix,
+          .strategy = strategy,
+          .packs = packs,
+          .lanes = lanes,
+          .slices = int(slices),
+          .slice_packs = slice_packs,
+          .last_slice_packs = int(packs_per_row(matrix) - (slices - 1) * slice_packs),
+          .rows_per_block = rows_per_block,
+          .shape = {.grid = ceil_div(matrix.rows, rows_per_block) * slices,
+                    .block = lanes * rows_per_block,
+                    .cluster = strategy == RowStrategy::Cluster ? int(slices) : 1},
+          .by_slices = Divisor(slices),
+          .by_lanes = Divisor(lanes)};
+}
+
+// The fewest teams that take no more rounds than `most` would.
+int64_t balanced(int64_t jobs, int64_t most) { return ceil_div(jobs, ceil_div(jobs, most)); }
+
+// Each wave of persistent teams pays for its start and for its partial rows.
+int64_t time_in_rows(int64_t jobs, int64_t teams, int64_t resident) {
+  constexpr int kWaveCostInRows = 4;
+  return ceil_div(teams, resident) * (ceil_div(jobs, teams) + kWaveCostInRows);
+}
+
+// Persistent teams for `jobs` rounds of rows, of which `resident` run at once. A multiple of `period` may
+// leave much of the card idle, or else take several waves, each with its own partial rows.
+int64_t count_teams(int64_t jobs, int64_t period, int64_t resident) {
+  constexpr int kMostWaves = 8;
+  if (jobs <= std::max(period, resident)) return jobs;
+  const auto cost = [&](int64_t teams) { return time_in_rows(jobs, teams, resident); };
+  int64_t best = period;
+  for (int waves = 1; waves <= kMostWaves; ++waves) {
+    const int64_t teams =
+        round_up(balanced(jobs, std::max(period, waves * resident / period * period)), period);
+    if (cost(teams) < cost(best)) best = teams;
+  }
+  return std::min(jobs, best);
+}
+
+// Each thread of a Grid team awaits one block's summary.
+bool can_cooperate(const RowPlan& plan, int64_t resident_blocks) {
+  return plan.slices <= plan.lanes && plan.slices <= resident_blocks;
+}
+
+RowPlan as_grid(RowPlan plan, int64_t teams) {
+  plan.strategy = RowStrategy::Grid;
+  plan.shape = {.grid = teams * plan.slices,
+                .block = plan.shape.block,
+                .shared_bytes = plan.shape.shared_bytes,
+                .cooperative = true};
+  return plan;
+}
+
+// The fewest rows after which a tile ends on a pack, in every tensor.
+int64_t tile_period(const RowShape& matrix) {
+  constexpr int kMostPerPack = 8;
+  return matrix.inner == 1
+             ? kMostPerPack
+             : matrix.inner * (kMostPerPack / std::gcd(matrix.columns * matrix.inner, kMostPerPack));
+}
+
+bool suits_tiles(const RowShape& matrix) {
+  return matrix.inner > 1 || (matrix.is_ragged() && packs_per_row(matrix) < kMaxTiledPacks);
+}
+
+RowPlan plan_tiles(const RowShape& matrix, const RowLoad& load, const DeviceLimits& device) {
+  constexpr int kTilesPerSm = 4;  // so that few rows spread out
+  const int values = tightest_packs(matrix.columns, kTileValueStep, kMaxTileValues, kTileValueStep, 1);
+  RowPlan plan = lay_out({matrix.rows, matrix.columns, 1, matrix.inner}, values, 1, kTileThreads, device);
+  const int row_bytes = matrix.columns * load.element_bytes + load.row_bytes, period = tile_period(matrix);
+  const int64_t wanted =
+      std::min<int64_t>(kTileBytes / row_bytes, matrix.rows / (kTilesPerSm * device.sm_count));
+  const int64_t whole_rounds = std::max<int64_t>(1, wanted / plan.rows_per_block) * plan.rows_per_block;
+  plan.strategy = RowStrategy::Tile;
+  plan.tile_rows = std::max<int64_t>(1, whole_rounds / period) * period;
+  plan.by_inner = Divisor(matrix.inner);
+  plan.shape.grid = ceil_div(matrix.rows, plan.tile_rows);
+  plan.shape.shared_bytes = plan.tile_rows * row_bytes;
+  return plan;
 }
 
 }  // namespace
 
-RowPlan plan_rows(const RowShape& matrix, int values_per_pack, const DeviceLimits& device) {
+bool fits_tiles(const RowShape& matrix, const RowLoad& load) {
+  return matrix.columns <= kWarpSize * kMaxTileValues &&
+         tile_period(matrix) * matrix.columns * load.element_bytes <= kTileBytes;
+}
+
+RowPlan plan_rows(const RowShape& matrix, const RowLoad& load, const DeviceLimits& device) {
+  if (suits_tiles(matrix)) return plan_tiles(matrix, load, device);
   const int64_t row_packs = packs_per_row(matrix);
-  const int most_packs = max_row_packs(values_per_pack);
+  const int most_packs = max_row_packs(load.values_per_pack);
   const auto slices_at = [&](int packs, int threads) { return ceil_div(row_packs, packs * threads); };
   const auto with = [&](int packs, int threads) {
-    return lay_out(matrix, packs, slices_at(packs, threads), kMinBlockThreads, device);
+    // Rows share a block only within warps, so that each may take barriers of its own.
+    const bool shares = lanes_for(row_packs, packs) <= kWarpSize;
+    return lay_out(matrix, packs, slices_at(packs, threads), shares ? kMinBlockThreads : 1, device);
   };
 
-  const bool few = matrix.rows * row_packs <= kFewPacksPerSm * device.sm_count;
-  const bool is_short = row_packs <= (matrix.is_ragged() ? kShortRaggedRowPacks : kShortRowPacks);
-  if ((few || is_short) && slices_at(2, kBlockThreads) == 1) return with(2, kBlockThreads);
-  if (!few && slices_at(4, kBlockThreads) == 1) return with(4, kBlockThreads);
+  const bool few = has_few_packs(matrix, device);
+  if (few && slices_at(2, kBlockThreads) == 1) return with(2, kBlockThreads);
+  if (!few && slices_at(4, kBlockThreads) == 1) {
+    return with(tightest_packs(row_packs, 2, 4, 1, std::max(kMinLanes, min_lanes(matrix))), kMaxRowThreads);
+  }
+  if (!few && slices_at(4, kMaxLoneBlockThreads) == 1) return with(4, kMaxLoneBlockThreads);
   if (!few && slices_at(most_packs, kMaxLoneBlockThreads) == 1) return with(most_packs, kMaxLoneBlockThreads);
 
-  for (int threads = kBlockThreads; threads <= kMaxRowThreads; threads *= 2) {
+  for (int threads = few ? kBlockThreads : kMinBlockThreads; threads <= kMaxRowThreads; threads *= 2) {
     for (int packs = few ? 2 : most_packs; packs <= most_packs; packs *= 2) {
       if (slices_at(packs, threads) <= device.max_cluster()) return with(packs, threads);
     }
   }
-  return with(4, kMinBlockThreads);
+
+  // Rows that fit the card at once stay in L2 between two passes, and few slices need no launch in between.
+  const RowPlan two_pass = with(4, kBlockThreads);
+  if (two_pass.shape.grid * kBlockThreads <= 2 * kMaxRowThreads * device.sm_count &&
+      two_pass.slices <= kBlockThreads)
+    return two_pass;
+  if (slices_at(most_packs, kMaxLoneBlockThreads) > kMostGridSlices) return with(4, kMinBlockThreads);
+  const RowPlan plan =
+      with(most_packs,
+           slices_at(most_packs, kBlockThreads) <= kMostGridSlices ? kBlockThreads : kMaxLoneBlockThreads);
+  const int resident = device.sm_count * (kMaxRowThreads / plan.shape.block);
+  return can_cooperate(plan, resident) ? as_grid(plan, balanced(matrix.rows, resident / plan.slices)) : plan;
 }
 
-RowPlan plan_persistent_rows(const RowShape& matrix, const DeviceLimits& device) {
-  constexpr int kStaticSharedBytes = 4 << 10;
-  constexpr int kBytesPerThread = kRowStages * 2 * kPersistentPacks * kPackBytes;
-  const unsigned threads_that_fit = (device.shared_per_block - kStaticSharedBytes) / kBytesPerThread;
-  const int threads_per_sm = std::min<int>(kMaxPersistentRowThreads, std::bit_floor(threads_that_fit));
-  const auto slices_at = [&](int threads) {
-    return ceil_div(packs_per_row(matrix), kPersistentPacks * threads);
+RowPlan plan_persistent_rows(const RowShape& matrix, const RowLoad& load, const DeviceLimits& device) {
+  if (suits_tiles(matrix)) {
+    RowPlan plan = plan_tiles(matrix, load, device);
+    plan.shape.grid = balanced(plan.shape.grid, device.sm_count * kPersistentTilesPerSm);
+    plan.shape.shared_bytes =
+        std::max<int>(plan.shape.shared_bytes, 2 * plan.rows_per_block * matrix.columns * sizeof(double));
+    return plan;
+  }
+
+  const int64_t row_packs = packs_per_row(matrix);
+  const int usual_packs = PersistentThread::usual_packs(matrix.width);
+  const bool few = has_few_packs(matrix, device);
+  const bool is_short = !matrix.is_ragged() && row_packs <= 2 * kBlockThreads;
+  const int packs = !is_short ? usual_packs
+                    : few     ? 2
+                              : tightest_packs(row_packs, 1, usual_packs, 1, kMinCopyLanes);
+  const PersistentThread thread{matrix.width, packs, matrix.is_ragged()};
+  const int thread_bytes = thread.stages() * thread.stage_bytes();
+  const auto blocks_per_sm = [&](int threads) {
+    return std::min(thread.per_sm() / threads,
+                    device.shared_per_block / (threads * thread_bytes + kStaticSharedBytes));
   };
 
-  const int usual = std::min(kBlockThreads, threads_per_sm);
-  const bool needs_more =
-      slices_at(usual) > device.max_cluster() && slices_at(threads_per_sm) <= device.max_cluster();
-  const int threads = needs_more ? threads_per_sm : usual;
-  RowPlan plan = lay_out(matrix, kPersistentPacks, slices_at(threads), threads, device);
-  plan.shape.shared_bytes = plan.shape.block * kBytesPerThread;
+  // One block to an SM writes the fewest partial rows. A smaller one may share the rows out more evenly.
+  const auto with = [&](int threads) {
+    while (blocks_per_sm(threads) == 0) threads -= kWarpSize;
+    return lay_out(matrix, packs, ceil_div(row_packs, packs * threads), threads, device);
+  };
+  const auto rows_per_sm = [&](const RowPlan& plan) {
+    return ceil_div(plan.teams(), device.sm_count) * plan.rows_per_block;
+  };
+  RowPlan plan =
+      with(few ? std::clamp<int64_t>(lanes_for(row_packs, packs), kMinBlockThreads, thread.per_sm())
+               : thread.per_sm());
+  if (const RowPlan smaller = with(kBlockThreads);
+      !few && packs > 2 && smaller.slices == 1 && rows_per_sm(smaller) < 0.9 * rows_per_sm(plan))
+    plan = smaller;
+  plan.shape.shared_bytes = plan.shape.block * thread_bytes;
 
-  const int blocks_per_sm = threads_per_sm / plan.shape.block;
-  int64_t teams = plan.strategy == RowStrategy::Cluster
-                      ? device.resident_clusters[plan.slices] * blocks_per_sm
-                      : device.sm_count * blocks_per_sm / plan.slices;
   // A thread keeps its columns only if all its rows start at the same place within a pack.
   const int64_t period = matrix.width / std::gcd(matrix.columns * plan.rows_per_block, matrix.width);
-  teams = std::max(period, teams / period * period);
-  plan.shape.grid = std::min(plan.shape.grid, teams * plan.slices);
+  const int64_t jobs = plan.teams(), per_sm = blocks_per_sm(plan.shape.block),
+                resident = device.sm_count * per_sm;
+  const bool is_cluster = plan.strategy == RowStrategy::Cluster;
+  const int64_t at_once = std::max<int64_t>(
+      1, is_cluster ? device.resident_clusters[plan.slices] * per_sm : resident / plan.slices);
+  const int64_t teams = count_teams(jobs, period, at_once),
+                grid_teams = std::min(jobs, resident / plan.slices / period * period);
+  // A grid must save a tenth, for its slower start and exchange. Large clusters can leave a third of the card
+  // idle.
+  const bool grid_wins = !is_cluster || (grid_teams > 0 && 1.1 * time_in_rows(jobs, grid_teams, grid_teams) <
+                                                               time_in_rows(jobs, teams, at_once));
+  if (plan.slices > 1 && packs == usual_packs && grid_teams > 0 && can_cooperate(plan, resident) && grid_wins)
+    return as_grid(plan, grid_teams);
+  plan.shape.grid = teams * plan.slices;
   return plan;
 }
 

@@ -1,7 +1,8 @@
 // The one geometry under softmax and layer_norm: how threads share the rows of a contiguous matrix.
 //
-// A row is read as the aligned packs that overlap it, so odd widths stay vectorised. Those packs are cut
-// into `slices`, one to a block. In a slice, `lanes` threads take `packs` packs each, interleaved.
+// A row's aligned packs are cut into `slices`, one to a block. In a slice, `lanes` threads take `packs` packs
+// each, interleaved. A ragged row also has a few elements before and after those packs: its edges. Short rows
+// would be mostly edge, so they pass through shared memory as flat tiles, where a pack is one element.
 #pragma once
 
 #include <algorithm>
@@ -12,15 +13,18 @@
 namespace paddle_ops {
 
 enum class RowStrategy {
-  Warp,     // a row is held by one warp, or by part of one
+  Tile,     // a row is held by one warp or part of one, out of a tile in shared memory
+  Warp,     // the same, straight from global memory
   Block,    // by several warps of one block
   Cluster,  // by the blocks of a cluster
+  Grid,     // by blocks of a cooperative grid, which then walk on to later rows
   TwoPass,  // by unrelated blocks: one launch measures the slices, and a later one applies the totals
 };
 
 struct RowShape {
   int64_t rows, columns;
-  int width;  // elements to a pack
+  int width;      // elements to a pack
+  int inner = 1;  // rows interleaved element by element, as in [rows / inner, columns, inner]; only for tiles
 
   constexpr bool is_ragged() const { return columns % width != 0; }
 };
@@ -31,10 +35,22 @@ struct RowPlan {
   int packs;
   int lanes;  // a power of two up to a warp, or whole warps
   int slices;
-  int slice_packs;
-  int rows_per_block;
+  int slice_packs, last_slice_packs;
+  int rows_per_block;  // at once
+  int tile_rows;       // a multiple of that, under RowStrategy::Tile
   LaunchShape shape;
-  Divisor by_slices, by_lanes;
+  Divisor by_slices, by_lanes, by_inner;
+  // Starts from the last row. What the previous kernel touched last is still in L2.
+  bool reversed = false;
+
+  constexpr int64_t teams() const { return shape.grid / slices; }
+};
+
+// What one pass of an op needs for an element.
+struct RowLoad {
+  int values_per_pack;  // that a thread keeps in registers
+  int element_bytes;    // of all its tensors together
+  int row_bytes = 0;    // of the statistics that a tile holds for a row
 };
 
 // A thread keeps at most 32 values, so that it needs 64 registers and an SM holds 1,024 threads. With 64
@@ -42,15 +58,34 @@ struct RowPlan {
 constexpr int kMaxRowThreads = 1024;
 constexpr int max_row_packs(int values_per_pack) { return std::min(8, 32 / values_per_pack); }
 
-// A grid with a team for every row. Threads keep `values_per_pack` widened values for each of their packs.
-RowPlan plan_rows(const RowShape& matrix, int values_per_pack, const DeviceLimits& device);
+constexpr int kTileThreads = 128;
+constexpr int kTileValueStep = 4, kMaxTileValues = 12;  // of a thread
 
-constexpr int kMaxPersistentRowThreads = 512;
-constexpr int kPersistentPacks = 2;  // with 4 the column sums spill, at half the speed
-constexpr int kRowStages = 3;        // rows of a persistent team that are in shared memory, or on their way
+// Whether interleaved rows are short enough for `plan_rows`.
+bool fits_tiles(const RowShape& matrix, const RowLoad& load);
 
-// A grid that fills the card once, whose teams walk down the rows and keep their columns. Two tensors
-// are staged in shared memory.
-RowPlan plan_persistent_rows(const RowShape& matrix, const DeviceLimits& device);
+// A team for every row, or for every few.
+RowPlan plan_rows(const RowShape& matrix, const RowLoad& load, const DeviceLimits& device);
+
+// A thread of a persistent team keeps two sums and two values for each of its columns, and has the packs of
+// two tensors, their edges and the statistics in each of a few stages of shared memory.
+struct PersistentThread {
+  int width, packs;
+  bool ragged;
+
+  // The most that fit the registers, and the only choice for ragged rows and for RowStrategy::Grid.
+  static constexpr int usual_packs(int width) { return width == 8 ? 3 : 4; }
+
+  constexpr int per_sm() const { return width * packs > 16 || ragged ? 384 : packs == 1 ? 768 : 512; }
+  constexpr int stages() const { return packs == 1 ? 5 : packs == 2 ? 4 : 3; }
+  constexpr int scalars() const { return ragged ? 6 : 2; }
+  constexpr int scalar_bytes() const { return width == 2 ? 8 : 4; }
+  constexpr int stage_bytes() const { return 2 * packs * 16 + scalars() * scalar_bytes(); }
+};
+
+constexpr int kPersistentTilesPerSm = 6;
+
+// A grid that fills the card once, whose teams walk down the rows and keep their columns.
+RowPlan plan_persistent_rows(const RowShape& matrix, const RowLoad& load, const DeviceLimits& device);
 
 }  // namespace paddle_ops

@@ -1,26 +1,17 @@
 // The one reduction under softmax and layer_norm.
 //
 // Within a block: shuffles, then shared memory and one barrier if a row has several warps. Across the
-// blocks of a row, each sends a Summary of its slice, once: to its cluster's mailboxes, or to global memory
-// between two passes. A Summary is a small struct with `static Summary empty()` and
-// `static Summary combine(Summary part, Group& group)`, written with the group's `sum` and `max`.
-// Every thread of the block must make every call.
+// blocks of a row, each sends a Summary of its slice, once: to its cluster's mailboxes, to a board in L2 that
+// the others poll, or to global memory between two passes. A Summary is a small struct with
+// `static Summary empty()` and `static Summary combine(Summary part, Group& group)`, written with the group's
+// `sum` and `max`. Every thread of the block must make every call.
 #pragma once
 
-#include "common/launch.cuh"
 #include "common/pack.cuh"
 #include "common/ptx.cuh"
-#include "common/row_plan.h"
+#include "common/row_board.cuh"
 
 namespace paddle_ops {
-
-// A pack's own sum first, so that the packs of a thread add up side by side.
-template <class Real, size_t kWidth>
-__device__ Real sum_of(const std::array<Real, kWidth>& values) {
-  Real sum = values[0];
-  for (int e = 1; e < kWidth; ++e) sum += values[e];
-  return sum;
-}
 
 // Aligned runs of `lanes` lanes in a warp, a power of two. All lanes of a run get the same bits.
 struct LaneGroup {
@@ -97,35 +88,49 @@ class ThreadGroup {
   int turn_ = 0;
 };
 
-// Where a two-pass plan keeps its summaries. Only the measuring pass has `of_slices`.
+// The global memory through which a row's blocks meet, if they are not a cluster.
 template <class Summary>
 struct Summaries {
-  Summary* of_slices = nullptr;
-  const Summary* of_rows = nullptr;
+  Summary* of_slices = nullptr;  // TwoPass: [rows, slices]
+  const Summary* of_rows =
+      nullptr;                // TwoPass: their totals, if a row has more slices than a block has threads
+  bool measuring = false;     // TwoPass: the first pass
+  uint64_t* board = nullptr;  // Grid: a RowBoard for each team, zeroed
 };
 
-template <class Summary>
+// Only kernels that can run RowStrategy::Grid carry its code.
+template <class Summary, bool kCooperates = false>
 class RowTeam : public ThreadGroup {
  public:
-  __device__ RowTeam(const RowPlan& plan, int row_in_block, const Summaries<Summary>& summaries)
-      : ThreadGroup(plan.lanes, row_in_block), plan_(plan), summaries_(summaries) {
+  __device__ RowTeam(const RowPlan& plan, const Summaries<Summary>& summaries)
+      : ThreadGroup(plan.lanes, plan.by_lanes.divide(threadIdx.x)), plan_(plan), summaries_(summaries) {
     if (plan.strategy != RowStrategy::Cluster) return;
-    if (threadIdx.x == 0) {
-      inbox().mailboxes[0].open();
-      inbox().mailboxes[1].open();
-    }
+    if (threadIdx.x < 2) inbox().mailboxes[threadIdx.x].open();
     cluster_arrive();  // awaited before the first send, with the row's loads in between
   }
 
   // True in the first of two passes, where `whole_row` only records its argument.
-  __device__ bool only_measures() const { return summaries_.of_slices; }
+  __device__ bool only_measures() const { return summaries_.measuring; }
 
   __device__ Summary whole_row(const Summary& of_slice, int64_t row, int slice) {
     if (plan_.slices == 1) return of_slice;
-    if (plan_.strategy == RowStrategy::Cluster) return exchange(of_slice, slice);
-    if (!only_measures()) return summaries_.of_rows[row];
-    if (threadIdx.x == 0) summaries_.of_slices[row * plan_.slices + slice] = of_slice;
-    return of_slice;
+    if (plan_.strategy == RowStrategy::Cluster) return through_mailboxes(of_slice, slice);
+    if (only_measures()) {
+      if (threadIdx.x == 0) summaries_.of_slices[row * plan_.slices + slice] = of_slice;
+      return of_slice;
+    }
+    if (summaries_.of_rows) return summaries_.of_rows[row];
+
+    if (kCooperates && plan_.strategy == RowStrategy::Grid) {
+      const RowBoard<Summary> board(plan_, summaries_.board);
+      const unsigned round = exchanges_++;
+      board.post(round, of_slice, slice);
+      return board.total(round, board.look(round), *this);
+    }
+    return Summary::combine(threadIdx.x < plan_.slices
+                                ? summaries_.of_slices[row * plan_.slices + threadIdx.x]
+                                : Summary::empty(),
+                            *this);
   }
 
  private:
@@ -140,7 +145,7 @@ class RowTeam : public ThreadGroup {
   }
 
   // A peer is at most one exchange ahead, so two sets of slots are enough.
-  __device__ Summary exchange(const Summary& of_slice, int slice) {
+  __device__ Summary through_mailboxes(const Summary& of_slice, int slice) {
     if (exchanges_ == 0) {
       cluster_wait();
     } else {
@@ -162,48 +167,16 @@ class RowTeam : public ThreadGroup {
   unsigned exchanges_ = 0;
 };
 
-// Between two passes: one block a row. Thread 0 carries the running total through each round.
-template <class Summary>
-__global__ void combine_slices(const Summary* of_slices, int slices, Summary* of_rows) {
-  await_previous_kernel();
-  ThreadGroup block(blockDim.x);
-  const Summary* parts = of_slices + int64_t(blockIdx.x) * slices;
-  Summary total = Summary::empty();
-  for (int first = 0; first < slices; first += blockDim.x - 1) {
-    const int slice = first + int(threadIdx.x) - 1;
-    total = Summary::combine(threadIdx.x == 0 ? total
-                             : slice < slices ? parts[slice]
-                                              : Summary::empty(),
-                             block);
-  }
-  if (threadIdx.x == 0) of_rows[blockIdx.x] = total;
-}
+// The team of a row in a tile, which is within a warp.
+struct TileTeam : ThreadGroup {
+  __device__ explicit TileTeam(const RowPlan& plan) : ThreadGroup(min(plan.lanes, kWarpSize)) {}
 
-// A kernel's name under each RowStrategy.
-struct RowKernelNames {
-  const char *warp, *block, *cluster, *two_pass;
+  __device__ static bool only_measures() { return false; }
+
+  template <class Summary>
+  __device__ static Summary whole_row(const Summary& of_slice, int64_t, int) {
+    return of_slice;
+  }
 };
-
-#define PADDLE_OPS_ROW_NAMES(op) (RowKernelNames{op "_warp", op "_block", op "_cluster", op "_two_pass"})
-
-template <class Params, class Summary>
-void launch_rows(Context& context, const RowKernelNames& names,
-                 void (*kernel)(Params, RowPlan, Summaries<Summary>), const RowPlan& plan,
-                 const Params& params) {
-  if (plan.strategy != RowStrategy::TwoPass) {
-    const char* name = plan.strategy == RowStrategy::Warp    ? names.warp
-                       : plan.strategy == RowStrategy::Block ? names.block
-                                                             : names.cluster;
-    return launch(context, name, kernel, plan.shape, params, plan, {});
-  }
-  const int64_t rows = plan.matrix.rows;
-  auto* of_rows = static_cast<Summary*>(context.scratch(rows * (1 + plan.slices) * sizeof(Summary)));
-  Summary* of_slices = of_rows + rows;
-  const int threads = std::min(1024, round_up(plan.slices + 1, kWarpSize));
-  launch(context, names.two_pass, kernel, plan.shape, params, plan, {.of_slices = of_slices});
-  launch(context, "combine_slices", combine_slices<Summary>, {rows, threads}, of_slices, plan.slices,
-         of_rows);
-  launch(context, names.two_pass, kernel, plan.shape, params, plan, {.of_rows = of_rows});
-}
 
 }  // namespace paddle_ops

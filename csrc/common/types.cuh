@@ -46,12 +46,12 @@ __device__ T narrow(Accumulator<T> value) {
 __device__ inline float exponential(float x) { return __expf(x); }
 __device__ inline double exponential(double x) { return exp(x); }
 
-// Flushing subnormal results to zero saves three instructions, where they join a sum of at least 1.
-__device__ inline float flushed_exponential(float x) {
-  constexpr float kLog2E = 1.4426950408889634f;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * kLog2E));
+// Flushing subnormal results to zero saves three instructions, where they are too small to count.
+__device__ inline float flushed_power_of_two(float x) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x));
   return x;
 }
+__device__ inline float flushed_exponential(float x) { return flushed_power_of_two(x * 1.4426950408889634f); }
 __device__ inline double flushed_exponential(double x) { return exp(x); }
 
 // Calls `body.operator()<T>()` with the type that `type` names.

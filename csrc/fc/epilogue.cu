@@ -2,7 +2,7 @@
 // pass; the backward pass is a column sum that writes its addends out on the way.
 #include "common/activation.cuh"
 #include "common/column_sum.cuh"
-#include "fc/fc.h"
+#include "fc/kernels.h"
 
 namespace paddle_ops::fc {
 namespace {

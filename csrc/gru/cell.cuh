@@ -4,6 +4,7 @@
 
 #include "common/activation.cuh"
 #include "common/pack.cuh"
+#include "common/ptx.cuh"
 #include "gru/gru.h"
 
 namespace paddle_ops::gru {
@@ -87,6 +88,12 @@ __device__ Units zero_if(bool condition, Units units) {
   return units;
 }
 
+template <class Units>
+__device__ Units choose(bool condition, Units if_true, const Units& if_false) {
+  for (int i = 0; i < if_true.size(); ++i) if_true[i] = condition ? if_true[i] : if_false[i];
+  return if_true;
+}
+
 // The biases, added up wherever the cell allows.
 template <class T, int kWidth>
 struct Biases {
@@ -149,11 +156,22 @@ struct BlendGradients {
   }
 };
 
+template <class T, class Units>
+__device__ void store_values_if(bool condition, T* destination, const Units& values) {
+  if constexpr (sizeof(T) <= 4) {
+    store_if(condition, destination, narrow<T>(values));
+  } else if (condition) {
+    store_values(destination, values);
+  }
+}
+
 // Stores one value for each Gate in a row of a [rows, D, kSavedGates, H] array.
 template <class T, class Units>
-__device__ void store_gates(const Gates& gates, T* row, const std::array<Units, kSavedGates>& values) {
+__device__ void store_gates_if(bool condition, const Gates& gates, T* row,
+                               const std::array<Units, kSavedGates>& values) {
 #pragma unroll
-  for (int gate = 0; gate < kSavedGates; ++gate) store_values(row + gates.offset(gate), values[gate]);
+  for (int gate = 0; gate < kSavedGates; ++gate)
+    store_values_if(condition, row + gates.offset(gate), values[gate]);
 }
 
 }  // namespace paddle_ops::gru

@@ -3,6 +3,8 @@
 // Moving the inputs and outputs costs every plan the same, and is left out.
 #include "gru/cost.h"
 
+#include "common/tile_shape.h"
+
 namespace paddle_ops::gru {
 namespace {
 
@@ -25,11 +27,28 @@ float stepwise(const Problem& problem) {
   return step * problem.steps * problem.directions;
 }
 
+// Less the projection, which the other plans need besides.
+float fused(const Problem& problem, const DeviceLimits& device) {
+  constexpr float kProjectBillionBytes = 4, kProjectStateMegabyte = 2.4;
+  const int sequences = wgmma_step_sequences(problem.batch, problem.hidden, device);
+  const float per_tile = sequences == kBoxRows ? 5.5 : 7.6, per_kilobyte = sequences == kBoxRows ? 2.3 : 3.55;
+  const float size = size_of(problem.dtype), input = problem.fusable_input_size;
+  const int64_t tiles = ceil_div(problem.batch, sequences) * ceil_div(problem.hidden, kWgmmaStepUnits);
+  const float step =
+      ceil_div(tiles, device.sm_count) * (per_tile + per_kilobyte * (input + problem.hidden) * size / 1024);
+  const float state_bytes = float(problem.batch) * problem.hidden * size;
+  const float projection = state_bytes * (kProjectBillionBytes * input / 1e9 + kProjectStateMegabyte / 1e6);
+  return (step - projection) * problem.steps * problem.directions;
+}
+
 float warp(const Plan& plan, const Problem& problem, const DeviceLimits& device) {
   constexpr float kLatency = 0.12, kPerBlock = 0.06, kPerBlockAndUnit = 0.004;
+  constexpr float kPerWidestBlock = 0.2, kPerWidestBackwardBlock = 0.35;
   const float blocks_per_sm = ceil_div(plan.jobs, device.sm_count);
-  return likely_steps(problem) * (kLatency * exchanges_per_step(problem) +
-                                  blocks_per_sm * (kPerBlock + kPerBlockAndUnit * plan.units));
+  const float per_block = plan.units <= kWarpSize ? kPerBlock + kPerBlockAndUnit * plan.units
+                          : problem.backward      ? kPerWidestBackwardBlock
+                                                  : kPerWidestBlock;
+  return likely_steps(problem) * (kLatency * exchanges_per_step(problem) + blocks_per_sm * per_block);
 }
 
 float exchange(const Plan& plan, const Problem& problem, int blocks_per_sm) {
@@ -68,17 +87,25 @@ float gates(const Plan& plan, const Problem& problem) {
 float estimate_microseconds(const Plan& plan, int64_t resident_teams, const Problem& problem,
                             const DeviceLimits& device) {
   if (plan.strategy == Strategy::Stepwise) return stepwise(problem);
+  if (plan.strategy == Strategy::Fused) return fused(problem, device);
   if (plan.strategy == Strategy::Warp) return warp(plan, problem, device);
 
   // Each wave loads its weights. The backward pass first transposes them, in a launch of its own.
   constexpr float kLoadLightWeights = 0.53, kTranspose = 6;
-  const int teams_at_one_per_sm = plan.strategy == Strategy::Cluster ? device.resident_clusters[plan.blocks]
-                                                                     : device.sm_count / plan.blocks;
-  const int blocks_per_sm = ceil_div(std::min(plan.jobs, resident_teams), teams_at_one_per_sm);
+  const int blocks_per_sm = ceil_div(std::min(plan.jobs, resident_teams), teams_at_one_per_sm(plan, device));
   const float step =
       exchange(plan, problem, blocks_per_sm) + product(plan, blocks_per_sm) + gates(plan, problem);
   const float wave = kLoadLightWeights * plan.words / kLightWords + step * likely_steps(problem);
   return wave * ceil_div(plan.jobs, resident_teams) + (problem.backward ? kTranspose : 0);
+}
+
+bool dots_beat_tiles(const Layer& layer, bool has_wgmma, const DeviceLimits& device) {
+  constexpr float kTilesStartLater = 4.5, kPerUnitAndSm = 0.22, kPerMegabyteAndSm = 20;
+  const float kilobytes = (layer.input_size + layer.hidden) * size_of(layer.dtype) / 1024.f;
+  const float read =
+      layer.hidden * (kPerUnitAndSm + kPerMegabyteAndSm * 3 * kilobytes / 1024) / device.sm_count;
+  return read * ceil_div(layer.sequences.batch, kDotRows) <=
+         kTilesStartLater + (has_wgmma ? 1.6f : 3.5f) * kilobytes;
 }
 
 }  // namespace paddle_ops::gru

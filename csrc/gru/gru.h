@@ -14,6 +14,10 @@ struct Cell {
   bool update_first;        // stored update, reset, candidate; for reset-before cells only
   bool update_keeps_state;  // the update gate weighs the old state instead of the candidate
   Activation activation, gate_activation;
+
+  constexpr bool has_usual_activations() const {
+    return activation == Activation::Tanh && gate_activation == Activation::Sigmoid;
+  }
 };
 
 // Step t of sequence b is row `(starts ? starts[b] : b * batch_rows) + t * step_rows`. The host never reads

@@ -22,7 +22,7 @@ template <class T, bool kBackward, class Body>
 void with_matrix(const Plan& plan, Body&& body) {
   constexpr bool kFloat = std::is_same_v<T, float>;
   if (plan.strategy == Strategy::Warp) {
-    return with_constant<kFloat ? 4 : 8, 8, 16, 32>(
+    return with_constant<kFloat ? 4 : 8, 8, 16, 32, 64>(
         plan.units, [&]<int kUnits>() { body.template operator()<WarpMatrix<T, kUnits, kBackward>>(); });
   }
   with_constant<kLightWords, kHeavyWords>(plan.words, [&]<int kWords>() {

@@ -4,6 +4,7 @@
 
 #include "common/column_sum.h"
 #include "common/gemm.h"
+#include "common/ranking.h"
 #include "common/repack.h"
 #include "gru/recurrence.h"
 
@@ -15,6 +16,10 @@ Matrix blocks_of(const Layer& layer, const void* data, int blocks, int direction
   const int64_t hidden = layer.hidden;
   return {advance(data, layer.dtype, (direction * blocks + first) * hidden), layer.sequences.rows,
           count * hidden, layer.directions * blocks * hidden};
+}
+
+Plan plan_for(const Context& context, const Layer& layer, bool backward) {
+  return choose_plan(list_plans(problem_of(layer, backward), context.device), context.plan_rank);
 }
 
 Matrix input_of(const Layer& layer) {
@@ -125,6 +130,7 @@ void form_input_gradient(Context& context, const BackwardRecurrence& params) {
     return repacker.run();
   }
   for (int d = 0; d < layer.directions; ++d) {
+    const ScratchScope scope(context);
     const Matrix weight = as_right_operand(context, layer, weight_ih_of(layer, d));
     multiply(context, blocks_of(layer, params.grad_gates, kSavedGates, d, 0, 3), weight,
              {params.grad_input, rows, layer.input_size, layer.input_size},
@@ -147,6 +153,8 @@ Matrix as_right_operand(Context& context, const Layer& layer, const Matrix& weig
 
 void forward_aligned(Context& context, const ForwardParams& params) {
   const Layer& layer = params.layer;
+  const Plan plan = plan_for(context, layer, false);
+  if (plan.strategy == Strategy::Fused) return run_wgmma_steps(context, params);
   ForwardRecurrence recurrence{params, layer.input, 3};
   if (!layer.projected) {
     // In training the gates overwrite their own projections.
@@ -159,14 +167,14 @@ void forward_aligned(Context& context, const ForwardParams& params) {
     context.zero(params.output,
                  layer.sequences.rows * layer.directions * layer.hidden * size_of(layer.dtype));
   }
-  run_recurrence(context, recurrence);
+  run_recurrence(context, recurrence, plan);
 }
 
 void backward_aligned(Context& context, const BackwardParams& params) {
   const Layer& layer = params.layer;
   const BackwardRecurrence recurrence{params, allocate_rows(context, layer, kSavedGates, true),
                                       allocate_rows(context, layer, 1, true)};
-  if (layer.sequences.batch > 0) run_recurrence(context, recurrence);
+  if (layer.sequences.batch > 0) run_recurrence(context, recurrence, plan_for(context, layer, true));
   if (params.grad_input) form_input_gradient(context, recurrence);
   form_parameter_gradients(context, recurrence);
 }

@@ -52,8 +52,10 @@ void forward(Context& context, const ForwardParams& params) {
     return context.zero(params.output,
                         params.layer.sequences.rows * params.layer.hidden * size_of(params.layer.dtype));
   }
-  if (suits_single_step(params.layer, context.device) && context.plan_rank == 0) {
-    return run_single_step(context, params);
+  if (const auto kernel = plan_single_step(params.layer, context.device); kernel && context.plan_rank == 0) {
+    if (kernel == StepKernel::Dots) return run_dot_step(context, params);
+    if (kernel == StepKernel::Wgmma) return run_wgmma_steps(context, params);
+    return run_tiled_step(context, params, kernel == StepKernel::LargeTiles);
   }
   Repacker before(context, params.layer.dtype), after(context, params.layer.dtype);
   const Layer layer = pad(before, params.layer);

@@ -69,8 +69,7 @@ struct Options {
 template <class Matrix, class Loop>
 __device__ void with_options_known(const Layer& layer, const Plan& plan, Loop loop) {
   const Cell& cell = layer.cell;
-  const bool usual = cell.activation == Activation::Tanh && cell.gate_activation == Activation::Sigmoid &&
-                     !layer.sequences.resets;
+  const bool usual = cell.has_usual_activations() && !layer.sequences.resets;
   const Cell known{cell.reset_after, cell.update_first, cell.update_keeps_state, Activation::Tanh,
                    Activation::Sigmoid};
   if (!usual || plan.strategy == Strategy::Grid)
@@ -78,20 +77,6 @@ __device__ void with_options_known(const Layer& layer, const Plan& plan, Loop lo
   if (Matrix::kIsTeam && plan.strategy == Strategy::Cluster)
     return loop(Options{known, nullptr, Strategy::Cluster});
   loop(Options{known, nullptr, Strategy::Block});
-}
-
-template <class T, class Units>
-__device__ void store_gates_if(bool condition, const Gates& gates, T* row,
-                               const std::array<Units, kSavedGates>& values) {
-#pragma unroll
-  for (int gate = 0; gate < kSavedGates; ++gate)
-    store_if(condition, row + gates.offset(gate), narrow<T>(values[gate]));
-}
-
-template <class Units>
-__device__ Units choose(bool condition, Units if_true, const Units& if_false) {
-  for (int i = 0; i < if_true.size(); ++i) if_true[i] = condition ? if_true[i] : if_false[i];
-  return if_true;
 }
 
 template <class T, bool kResetAfter, class Matrix, class Ring>

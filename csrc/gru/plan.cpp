@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "common/tile_shape.h"
 #include "gru/cost.h"
 
 namespace paddle_ops::gru {
@@ -13,17 +14,26 @@ constexpr int kStaticSharedBytes = 1 << 10;
 // Paddings that keep the lanes of an MMA in different banks: in bytes, and in units.
 constexpr int kOperandPadding = 64, kPartialPadding = 4;
 
+bool can_fuse(const Problem& problem, const DeviceLimits& device) {
+  const int multiple = size_multiple(problem.dtype);
+  return device.has_wgmma() && uses_tensor_cores(problem.dtype, problem.allow_tf32, device) &&
+         problem.reset_after && !problem.backward && problem.fusable_input_size > 0 &&
+         problem.fusable_input_size % multiple == 0 && problem.hidden % multiple == 0 &&
+         std::max(problem.rows, problem.fusable_input_size) < kMaxTensorMapSize;
+}
+
 class Planner {
  public:
   Planner(const Problem& problem, const DeviceLimits& device) : problem_(problem), device_(device) {}
 
-  std::vector<Plan> rank() && {
+  std::vector<Plan> list() && {
     add({Strategy::Stepwise}, 1);
+    if (can_fuse(problem_, device_)) add({Strategy::Fused}, 1);
     const bool rows_fit_32_bits = problem_.rows * problem_.directions < 1 << 30;
     if (device_.capability >= kPersistentCapability && problem_.dtype != DType::Float64 && rows_fit_32_bits) {
-      if (problem_.hidden <= kWarpSize) add_warp();
+      if (problem_.hidden <= kMaxWarpStrategyUnits) add_warp();
       const bool is_float = problem_.dtype == DType::Float32;
-      const bool tensor_cores = device_.capability >= kMmaCapability && (!is_float || problem_.allow_tf32);
+      const bool tensor_cores = uses_tensor_cores(problem_.dtype, problem_.allow_tf32, device_);
       for (int words : {kLightWords, kHeavyWords}) {
         if (tensor_cores) add_teams({.tensor_cores = true, .words = words, .width = 2});
         if (tensor_cores) add_teams({.tensor_cores = true, .words = words, .width = 4});
@@ -31,7 +41,6 @@ class Planner {
         if (is_float) add_teams({.words = words, .width = 4});
       }
     }
-    std::ranges::stable_sort(plans_, {}, &Plan::microseconds);
     return std::move(plans_);
   }
 
@@ -95,11 +104,10 @@ class Planner {
     const int shared = device_.shared_per_block / blocks_per_sm - kStaticSharedBytes -
                        kWarpSize * ring_bytes_per_thread(plan);
     const int widest = std::min(threads / threads_per_column, shared / column_bytes);
-    const int teams_at_one_per_sm = strategy == Strategy::Cluster ? device_.resident_clusters[plan.blocks]
-                                                                  : device_.sm_count / plan.blocks;
-    const int64_t resident = teams_at_one_per_sm * blocks_per_sm, directions = problem_.directions;
+    const int teams = teams_at_one_per_sm(plan, device_);
+    const int64_t resident = teams * blocks_per_sm, directions = problem_.directions;
     if (product_threads > threads || widest <= 0 || resident == 0) return;
-    if (problem_.batch * directions <= resident - teams_at_one_per_sm) return;  // fewer blocks an SM suffice
+    if (problem_.batch * directions <= resident - teams) return;  // fewer blocks an SM suffice
 
     const int64_t waves = ceil_div(ceil_div(problem_.batch, widest) * directions, resident);
     plan.columns = ceil_div(problem_.batch, waves * resident / directions);
@@ -127,18 +135,57 @@ class Planner {
 
 }  // namespace
 
-std::vector<Plan> rank_plans(const Problem& problem, const DeviceLimits& device) {
-  return Planner(problem, device).rank();
+std::vector<Plan> list_plans(const Problem& problem, const DeviceLimits& device) {
+  return Planner(problem, device).list();
 }
 
-bool suits_single_step(const Layer& layer, const DeviceLimits& device) {
-  // Each few sequences read the weights again. Past this many bytes a GEMM and a second launch are faster.
-  constexpr double kMostBytesPerSm = 256 << 10;
-  const double weight_bytes = 3.0 * layer.hidden * (layer.input_size + layer.hidden) * size_of(layer.dtype);
-  const int64_t reads = ceil_div(layer.sequences.batch, kSingleStepRows);
-  const bool few = reads == 1 || (reads * weight_bytes <= kMostBytesPerSm * device.sm_count &&
-                                  reads * layer.hidden <= 32 * device.sm_count);
-  return layer.sequences.steps == 1 && !layer.projected && few;
+Problem problem_of(const Layer& layer, bool backward) {
+  const Sequences& sequences = layer.sequences;
+  const bool fusable = !layer.projected && (!sequences.lengths || sequences.steps == 1);
+  return {layer.dtype,
+          layer.allow_tf32,
+          layer.cell.reset_after,
+          backward,
+          sequences.steps,
+          sequences.batch,
+          sequences.rows,
+          layer.hidden,
+          layer.directions,
+          fusable ? layer.input_size : 0};
+}
+
+bool uses_tensor_cores(DType dtype, bool allow_tf32, const DeviceLimits& device) {
+  return device.capability >= kMmaCapability &&
+         (size_of(dtype) == 2 || (dtype == DType::Float32 && allow_tf32));
+}
+
+int wgmma_step_sequences(int64_t batch, int hidden, const DeviceLimits& device) {
+  return ceil_div(batch, kBoxRows) * ceil_div(hidden, kWgmmaStepUnits) <= device.sm_count ? kBoxRows
+                                                                                          : 2 * kBoxRows;
+}
+
+std::optional<StepKernel> plan_single_step(const Layer& layer, const DeviceLimits& device) {
+  if (layer.sequences.steps != 1 || layer.projected) return std::nullopt;
+  const int64_t batch = layer.sequences.batch;
+  const bool has_wgmma = can_fuse(problem_of(layer, false), device);
+  if (batch <= kDotRows || dots_beat_tiles(layer, has_wgmma, device)) return StepKernel::Dots;
+  if (has_wgmma) return StepKernel::Wgmma;
+
+  // Past this, about 50 us, launches no longer count and cuBLAS's tensor-core GEMMs are twice as fast.
+  constexpr double kMostProductsPerSm = 40e6;
+  const bool tensor_cores = uses_tensor_cores(layer.dtype, layer.allow_tf32, device);
+  if (tensor_cores &&
+      3.0 * batch * layer.hidden * (layer.input_size + layer.hidden) > kMostProductsPerSm * device.sm_count)
+    return std::nullopt;
+  if (!tensor_cores && size_of(layer.dtype) == 2) return std::nullopt;  // before 8.0 only cuBLAS has them
+
+  constexpr StepTile kLarge = step_tile(true);
+  const bool fills_card =
+      ceil_div(batch, kLarge.sequences()) * ceil_div(layer.hidden, kLarge.units()) >= 2 * device.sm_count / 3;
+  if (fills_card && kLarge.shared_bytes(layer.dtype) <= device.shared_per_block)
+    return StepKernel::LargeTiles;
+  if (step_tile(false).shared_bytes(layer.dtype) <= device.shared_per_block) return StepKernel::SmallTiles;
+  return std::nullopt;
 }
 
 }  // namespace paddle_ops::gru

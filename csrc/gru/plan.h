@@ -5,6 +5,7 @@
 // units in registers, and after each step hands its part of the state to the rest of the team.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "gru/gru.h"
@@ -15,16 +16,17 @@ namespace paddle_ops::gru {
 constexpr int kPersistentCapability = 70;
 
 enum class Strategy {
-  Warp,      // persistent: a sequence lives in part of a warp
+  Warp,      // persistent: a sequence lives in part of a warp, or in two
   Block,     // persistent: the team is one block
   Cluster,   // persistent: the team is a cluster, and exchanges through its shared memory
   Grid,      // persistent: teams of a cooperative grid exchange through L2
   Stepwise,  // a GEMM and a gate kernel a step
+  Fused,     // one wgmma kernel a step, which projects the input too; forward only
 };
 
-constexpr int kWarpStrategyThreads = 128;
+constexpr int kWarpStrategyThreads = 128, kMaxWarpStrategyUnits = 2 * kWarpSize;
 constexpr int warp_blocks_per_sm(int units) {
-  return units == kWarpSize ? 3 : units == kWarpSize / 2 ? 4 : 6;
+  return units > kWarpSize ? 2 : units == kWarpSize ? 3 : units == kWarpSize / 2 ? 4 : 6;
 }
 
 // A thread of a team keeps 96 or 192 words of weights. With 384 threads it has 168 registers, and with 256,
@@ -79,14 +81,53 @@ struct Problem {
   int64_t batch, rows;
   int hidden;  // a multiple of size_multiple(dtype)
   int directions;
+  int64_t fusable_input_size = 0;  // not 0 if all sequences step together, and their input is not projected
 };
 
-// Every plan that can run the recurrence, the fastest first. Stepwise is always among them.
-std::vector<Plan> rank_plans(const Problem& problem, const DeviceLimits& device);
+Problem problem_of(const Layer& layer, bool backward);
 
-constexpr int kSingleStepRows = 4;  // sequences that share a block's read of the weights
+// Every plan that can run the recurrence, in no order. Stepwise is always among them.
+std::vector<Plan> list_plans(const Problem& problem, const DeviceLimits& device);
 
-bool suits_single_step(const Layer& layer, const DeviceLimits& device);
+// ---- Kernels that take one step, input projection included.
+
+enum class StepKernel { Dots, SmallTiles, LargeTiles, Wgmma };
+
+constexpr int kDotRows = 4;  // sequences that share a block's read of the weights
+
+// Rows of sums in shared memory are padded against bank conflicts.
+constexpr int step_sums_stride(int units) { return units + 8; }
+
+// A warp takes 32 sequences by 16 units.
+struct StepTile {
+  int warps_down, warps_across, warps_deep;
+  int warp_bytes;  // of the depth, for one warp in one stage
+
+  static constexpr int kStages = 3;
+
+  constexpr int sequences() const { return 32 * warps_down; }
+  constexpr int units() const { return 16 * warps_across; }
+  constexpr int threads() const { return warps_down * warps_across * warps_deep * kWarpSize; }
+  constexpr int row_bytes() const { return warps_deep * warp_bytes; }
+  constexpr int stage_bytes() const { return (sequences() + 3 * units()) * row_bytes(); }
+  constexpr int shared_bytes(DType dtype) const {
+    const int sums = warps_deep * kSavedGates * sequences() * step_sums_stride(units());
+    return std::max(kStages * stage_bytes(), sums * size_of(accumulator_of(dtype)));
+  }
+};
+
+// The small one splits the depth, so that a few sequences fill the card.
+constexpr StepTile step_tile(bool large) { return large ? StepTile{4, 2, 1, 128} : StepTile{1, 1, 4, 64}; }
+
+constexpr int kWgmmaStepUnits = 64;
+
+// Of a block: 128, or 64 if that leaves half the card idle.
+int wgmma_step_sequences(int64_t batch, int hidden, const DeviceLimits& device);
+
+bool uses_tensor_cores(DType dtype, bool allow_tf32, const DeviceLimits& device);
+
+// The kernel for a layer of one step, if it has one.
+std::optional<StepKernel> plan_single_step(const Layer& layer, const DeviceLimits& device);
 
 // A thread of the narrow projection keeps kNarrowSums rows of the weight in registers, and a block all rows.
 constexpr int kMaxNarrowInput = 16, kNarrowSums = 4, kNarrowThreads = 256;

@@ -7,7 +7,7 @@
 // sums, kGroup]: whatever one thread touches in a step lies at constant offsets from one address.
 #pragma once
 
-#include "common/ptx.cuh"
+#include "common/mma.cuh"
 #include "gru/cell.cuh"
 #include "gru/plan.h"
 
@@ -101,7 +101,7 @@ class MmaProduct {
 
   template <size_t kWidth>
   __device__ static Pack<T, kWidth> to_operand(const std::array<float, kWidth>& values) {
-    return rounded(narrow<T>(values));
+    return as_mma_operand(narrow<T>(values));
   }
 
   __device__ void load(const Gates& gates, const T* weight, int first_unit) {
@@ -118,8 +118,8 @@ class MmaProduct {
       for (int gate = 0; gate < 3; ++gate) {
 #pragma unroll
         for (int row = 0; row < 2; ++row) {
-          const auto pack =
-              rounded(load_pack<kPackWidth<T>>(source + int64_t(gates.offset(gate) + row) * gates.hidden));
+          const auto pack = as_mma_operand(
+              load_pack<kPackWidth<T>>(source + int64_t(gates.offset(gate) + row) * gates.hidden));
           for (int word = 0; word < 4; ++word)
             fragments_[gate][chunk][word / 2][word % 2 * 2 + row] = pack.words[word] & mask;
         }
@@ -167,15 +167,6 @@ class MmaProduct {
 
   __device__ static int quad() { return threadIdx.x % kWarpSize / 4; }
   __device__ static int lane_in_quad() { return threadIdx.x % 4; }
-
-  // The MMA would truncate to TF32.
-  template <int kWidth>
-  __device__ static Pack<T, kWidth> rounded(Pack<T, kWidth> pack) {
-    if constexpr (std::is_same_v<T, float>) {
-      for (int i = 0; i < kWidth; ++i) pack.words[i] = round_to_tf32(pack.get(i));
-    }
-    return pack;
-  }
 
   uint32_t fragments_[3][kChunks][2][4];
   int unit_;  // this and the next are the lane's two rows of the MMA

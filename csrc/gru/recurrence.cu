@@ -19,23 +19,12 @@ BackwardRecurrence for_persistent(Context& context, BackwardRecurrence params) {
 }
 
 template <class Recurrence>
-void plan_and_run(Context& context, const Recurrence& params) {
-  const Layer& layer = params.layer;
-  const Problem problem{layer.dtype,
-                        layer.allow_tf32,
-                        layer.cell.reset_after,
-                        std::is_same_v<Recurrence, BackwardRecurrence>,
-                        layer.sequences.steps,
-                        layer.sequences.batch,
-                        layer.sequences.rows,
-                        layer.hidden,
-                        layer.directions};
-  const std::vector<Plan> plans = rank_plans(problem, context.device);
-  const Plan& plan = plans[context.plan_rank % plans.size()];
+void run(Context& context, const Recurrence& params, const Plan& plan) {
+  const ScratchScope scope(context);
   if (plan.strategy == Strategy::Stepwise) return run_stepwise(context, params);
   try {
     const Recurrence prepared = for_persistent(context, params);
-    switch (layer.dtype) {
+    switch (params.layer.dtype) {
       case DType::Float16: return run_persistent<DType::Float16>(context, prepared, plan);
       case DType::BFloat16: return run_persistent<DType::BFloat16>(context, prepared, plan);
       default: return run_persistent<DType::Float32>(context, prepared, plan);
@@ -47,7 +36,11 @@ void plan_and_run(Context& context, const Recurrence& params) {
 
 }  // namespace
 
-void run_recurrence(Context& context, const ForwardRecurrence& params) { plan_and_run(context, params); }
-void run_recurrence(Context& context, const BackwardRecurrence& params) { plan_and_run(context, params); }
+void run_recurrence(Context& context, const ForwardRecurrence& params, const Plan& plan) {
+  run(context, params, plan);
+}
+void run_recurrence(Context& context, const BackwardRecurrence& params, const Plan& plan) {
+  run(context, params, plan);
+}
 
 }  // namespace paddle_ops::gru

@@ -19,7 +19,11 @@ struct BackwardRecurrence : BackwardParams {
   void* previous_states;  // [rows, D, H]: the state that each step started from
 };
 
-void run_single_step(Context& context, const ForwardParams& params);
+// A layer of one step, of any sizes.
+void run_dot_step(Context& context, const ForwardParams& params);
+void run_tiled_step(Context& context, const ForwardParams& params, bool large);
+// Every step of a layer, in a launch each.
+void run_wgmma_steps(Context& context, const ForwardParams& params);
 
 // Fills the first three blocks of a [rows, D, blocks, H] array.
 void run_narrow_projection(Context& context, const Layer& layer, void* projected, int blocks);
@@ -32,9 +36,8 @@ void run_stepwise(Context& context, const BackwardRecurrence& params);
 template <DType kType, class Recurrence>
 void run_persistent(Context& context, const Recurrence& params, const Plan& plan);
 
-// Plans and runs.
-void run_recurrence(Context& context, const ForwardRecurrence& params);
-void run_recurrence(Context& context, const BackwardRecurrence& params);
+void run_recurrence(Context& context, const ForwardRecurrence& params, const Plan& plan);
+void run_recurrence(Context& context, const BackwardRecurrence& params, const Plan& plan);
 
 // A contiguous weight that will multiply every row from the right. TF32 GEMMs want its columns contiguous.
 Matrix as_right_operand(Context& context, const Layer& layer, const Matrix& weight);

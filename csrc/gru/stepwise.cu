@@ -84,10 +84,8 @@ __global__ void __launch_bounds__(kThreads)
   const auto next = blend(layer.cell, update, candidate, state);
   store_values(static_cast<T*>(params.output) + in_row(1), next);
   store_values(own.state, zero_if(own.walk.resets_before(layer, step.index + 1), next));
-  if (params.gates) {
-    store_gates(gates_of(layer), static_cast<T*>(params.gates) + in_row(kSavedGates),
-                std::array{reset, update, candidate, recurrent});
-  }
+  store_gates_if(params.gates, gates_of(layer), static_cast<T*>(params.gates) + in_row(kSavedGates),
+                 std::array{reset, update, candidate, recurrent});
 }
 
 // The GEMM after this kernel adds to the state's gradient, so whatever must not reach it is zeroed here.
@@ -142,8 +140,8 @@ __global__ void __launch_bounds__(kThreads)
   pass_on(kUpdate, zero_if(was_reset, blended.update));
   store_values(own.state, zero_if(was_reset, blended.state));
   store_values(static_cast<T*>(params.previous_states) + in_row(step.index, 1), previous);
-  store_gates(gates_of(layer), static_cast<T*>(params.grad_gates) + in_row(step.index, kSavedGates),
-              std::array{grad_reset, blended.update, blended.candidate, fourth});
+  store_gates_if(true, gates_of(layer), static_cast<T*>(params.grad_gates) + in_row(step.index, kSavedGates),
+                 std::array{grad_reset, blended.update, blended.candidate, fourth});
 }
 
 // The buffers that all steps reuse, as GEMM operands.

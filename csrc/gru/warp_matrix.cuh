@@ -1,5 +1,5 @@
-// The recurrent weights for H up to a warp. A thread owns one unit of one sequence, and holds that unit's
-// three rows whole. Vectors pass through shared memory under a warp barrier; warps never meet.
+// The recurrent weights for H up to two warps. A thread owns one unit of one sequence, and holds that unit's
+// three rows whole. Vectors pass through shared memory under a warp barrier, or the block's past one warp.
 #pragma once
 
 #include "common/ptx.cuh"
@@ -45,13 +45,13 @@ class WarpMatrix {
 
   template <size_t kVectors>
   __device__ void send(Strategy, const std::array<Units, kVectors>& vectors) {
-    __syncwarp();
+    sync();
     for (int v = 0; v < kVectors; ++v) own_.at<float>()[v * kThreads] = is_owner_ ? vectors[v][0] : 0;
   }
 
   template <int kFirst, int kCount>
   __device__ void multiply(Strategy) {
-    __syncwarp();
+    sync();
     float chains[kCount][2] = {};  // two a gate halve the latency
 #pragma unroll
     for (int k = 0; k < kUnits; k += 4) {
@@ -68,6 +68,8 @@ class WarpMatrix {
   __device__ Sums sums() const { return sums_; }
 
  private:
+  __device__ static void sync() { kUnits > kWarpSize ? __syncthreads() : __syncwarp(); }
+
   Values<T, 4> weights_[3][kUnits / 4];
   Sums biases_{}, sums_;
   PinnedShared own_, vector_;

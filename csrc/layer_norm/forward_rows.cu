@@ -1,7 +1,5 @@
-// Layer norm forward. A team of threads reads a row once and holds it in registers; RowPlan says which
-// threads, and RowTeam how they reduce. Any length: past a cluster's registers the kernel runs twice.
-#include "common/row_slice.cuh"
-#include "common/row_team.cuh"
+// Layer norm forward. RowPlan says which threads hold a row, and RowTeam how they reduce. Any length.
+#include "common/row_kernels.cuh"
 #include "layer_norm/types.cuh"
 
 namespace paddle_ops::layer_norm {
@@ -10,6 +8,14 @@ namespace {
 // Within two units, which is enough for a mean that is corrected afterwards, and for its correction.
 __device__ inline float roughly_divide(float sum, float count) { return __fdividef(sum, fmaxf(count, 1)); }
 __device__ inline double roughly_divide(double sum, double count) { return sum / fmax(count, 1.0); }
+
+// The same pack, if `zero` is 0, in a way that the compiler cannot see. It would otherwise keep all of a
+// row's float16 values widened from one use to the next, and spill.
+template <class T, int kWidth>
+__device__ Pack<T, kWidth> apart(Pack<T, kWidth> pack, uint32_t zero) {
+  for (auto& word : pack.words) word ^= std::is_same_v<T, half> && kWidth > 1 ? zero : 0;
+  return pack;
+}
 
 // Of some elements: their count, their mean, and the sum of their squared distances from it.
 template <class Real>
@@ -34,77 +40,105 @@ struct Moments {
   }
 };
 
-template <class In, class Parameter, class Out, int kPacks, bool kRagged, int kWidth = kPackWidth<In, Out>,
-          class Real = Accumulator<In>>
-__global__ void __launch_bounds__(kMaxRowThreads)
-    forward_rows(ForwardParams params, RowPlan plan, Summaries<Moments<Real>> summaries) {
-  const RowSlice<kWidth, kRagged> slice(plan);
-  RowTeam team(plan, slice.row_in_block, summaries);
-  await_previous_kernel();
+template <class In, class Parameter, class Out>
+struct Forward {
+  using Real = Accumulator<In>;
+  using Params = ForwardParams;
+  using Summary = Moments<Real>;
+  using Input = In;
+  using Output = Out;
+  static constexpr int kValuesPerPack = kPackWidth<In, Out>;
 
-  Pack<In, kWidth> packs[kPacks];
-  slice.load(static_cast<const In*>(params.input), packs, 0);
+  __device__ static std::array<const In*, 1> inputs(const Params& params) {
+    return {static_cast<const In*>(params.input)};
+  }
+  __device__ static Out* output(const Params& params) { return static_cast<Out*>(params.output); }
 
-  // With registers to spare, the parameters travel beside the row instead of after its reductions.
-  constexpr bool kEarlyParameters = kPacks * kWidth * sizeof(Parameter) <= 2 * kPackBytes;
-  Pack<Parameter, kWidth> weights[kPacks], biases[kPacks];
-  const auto load_parameters = [&](int i) {
-    weights[i] = slice.load_columns(static_cast<const Parameter*>(params.weight), i, 1);
-    biases[i] = slice.load_columns(static_cast<const Parameter*>(params.bias), i, 0);
+  template <class Slice>
+  class Thread {
+   public:
+    __device__ Thread(const Params& params, const Slice& slice) : params_(params) {
+#pragma unroll
+      for (int part = 0; kEarly && part < Slice::kParts; ++part) affines_[part] = load_affine(slice, part);
+    }
+
+    template <class Team>
+    __device__ void operator()(const Slice& slice, Team& team, std::array<const In*, 1> input,
+                               Out* output) const {
+      const auto x = slice.load(input[0], 0);
+      const Summary row = team.whole_row(measure(slice, team, x), slice.row, slice.index);
+      if (team.only_measures()) return;
+
+      const Real variance = row.squares / fmax(row.count, Real(1));
+      const Real inverse_deviation = rsqrt(variance + Real(params_.problem.eps));
+      if (params_.mean && slice.leads_row()) {
+        static_cast<Real*>(params_.mean)[slice.row] = row.mean;
+        static_cast<Real*>(params_.variance)[slice.row] = variance;
+      }
+      Affine next = kEarly ? affines_[0] : load_affine(slice, 0);
+#pragma unroll
+      for (int part = 0; part < Slice::kParts; ++part) {
+        const Affine affine = kEarly                     ? affines_[part]
+                              : kLooksAhead || part == 0 ? next
+                                                         : load_affine(slice, part);
+        if (!kEarly && kLooksAhead && part + 1 < Slice::kParts) next = load_affine(slice, part + 1);
+        const auto weight = widen(affine.weight), bias = widen(affine.bias);
+        auto y = widen(x[part]);
+        for (int e = 0; e < Slice::kWidth; ++e)
+          y[e] = (y[e] - row.mean) * inverse_deviation * weight[e] + bias[e];
+        slice.store(output, part, y);
+      }
+    }
+
+   private:
+    struct Affine {
+      Pack<Parameter, Slice::kWidth> weight, bias;
+    };
+
+    // With registers to spare, the parameters travel beside the row instead of after its reduction.
+    static constexpr bool kEarly =
+        !Slice::kRagged && (Slice::kWidth == 1 || Slice::kPacks * sizeof(Affine) <= 4 * kPackBytes);
+    // With fewer, they still load a part ahead.
+    static constexpr bool kLooksAhead = Slice::kPacks * Slice::kWidth * sizeof(In) + 2 * sizeof(Affine) <=
+                                        10 * kPackBytes - (Slice::kRagged ? 2 * kPackBytes : 0);
+
+    __device__ Affine load_affine(const Slice& slice, int part) const {
+      return {slice.load_columns(static_cast<const Parameter*>(params_.weight), part, 1),
+              slice.load_columns(static_cast<const Parameter*>(params_.bias), part, 0)};
+    }
+
+    // Sums about zero take one reduction, and lose at most a bit while the mean is within one deviation.
+    // Other rows take a second one, about that mean.
+    template <class Team>
+    __device__ static Summary measure(const Slice& slice, Team& team, const typename Slice::Parts<In>& x) {
+      const auto about = [&](Real centre, auto distance) {
+        using Sums = std::array<Real, 2>;
+        const Sums own = slice.reduce(
+            [&](int part, int e) { return Sums{distance(part, e), distance(part, e) * distance(part, e)}; },
+            [](const Sums& a, const Sums& b) { return Sums{a[0] + b[0], a[1] + b[1]}; });
+        return Summary::around(centre, slice.size(), team.sum(own[0], own[1]));
+      };
+      const uint32_t zero = slice.row_in_block >> 16;
+      const Summary first = about(0, [&](int part, int e) { return widen(apart(x[part], zero))[e]; });
+      const bool exact = first.mean * first.mean * first.count <= first.squares && first.squares < INFINITY;
+      if (__all_sync(kAllLanes, exact)) return first;
+      const Summary second = about(first.mean, [&](int part, int e) {
+        return slice.holds(part, e) ? widen(apart(x[part], zero >> 1))[e] - first.mean : 0;
+      });
+      return exact ? first : second;
+    }
+
+    const Params& params_;
+    Affine affines_[Slice::kParts];
   };
-  if constexpr (kEarlyParameters) {
-#pragma unroll
-    for (int i = 0; i < kPacks; ++i) load_parameters(i);
-  }
-  slice.mask(packs, 0);
-
-  Real sum = 0;
-#pragma unroll
-  for (int i = 0; i < kPacks; ++i) sum += sum_of(widen(packs[i]));
-  const Real count = slice.size(), rough_mean = roughly_divide(team.sum(sum), count);
-
-  Real distances = 0, squares = 0;
-#pragma unroll
-  for (int i = 0; i < kPacks; ++i) {
-    if (slice.is_empty(i)) continue;
-    auto x = widen(packs[i]);
-    if (slice.is_cut(i)) {
-      for (int e = 0; e < kWidth; ++e) x[e] = slice.holds(i, e) ? x[e] : rough_mean;
-    }
-    for (Real value : x) {
-      distances += value - rough_mean;
-      squares += (value - rough_mean) * (value - rough_mean);
-    }
-  }
-  const auto of_slice = Moments<Real>::around(rough_mean, count, team.sum(distances, squares));
-  const auto row = team.whole_row(of_slice, slice.row, slice.index);
-  if (team.only_measures()) return;
-
-  const Real variance = row.squares / fmax(row.count, Real(1));
-  const Real inverse_deviation = rsqrt(variance + Real(params.problem.eps));
-  if (params.mean && slice.leads_row()) {
-    static_cast<Real*>(params.mean)[slice.row] = row.mean;
-    static_cast<Real*>(params.variance)[slice.row] = variance;
-  }
-#pragma unroll
-  for (int i = 0; i < kPacks; ++i) {
-    if constexpr (!kEarlyParameters) load_parameters(i);
-    const auto weight = widen(weights[i]), bias = widen(biases[i]);
-    auto x = widen(packs[i]);
-    for (int e = 0; e < kWidth; ++e) x[e] = (x[e] - row.mean) * inverse_deviation * weight[e] + bias[e];
-    slice.store(static_cast<Out*>(params.output), i, x);
-  }
-}
+};
 
 }  // namespace
 
 void forward(Context& context, const ForwardParams& params) {
   const RowPlan plan = plan_forward(params.problem, context.device);
   with_types(params.problem, [&]<class In, class Parameter, class Out>() {
-    with_row_constants<kPackWidth<In, Out>>(plan, [&]<int kPacks, bool kRagged>() {
-      launch_rows(context, PADDLE_OPS_ROW_NAMES("layer_norm"),
-                  forward_rows<In, Parameter, Out, kPacks, kRagged>, plan, params);
-    });
+    run_row_pass<Forward<In, Parameter, Out>>(context, PADDLE_OPS_ROW_NAMES("layer_norm"), plan, params);
   });
 }
 

@@ -33,15 +33,18 @@ struct BackwardParams {
   void *grad_input, *grad_weight, *grad_bias;  // each may be null
 };
 
-inline RowPlan plan_forward(const Problem& problem, const DeviceLimits& device) {
-  return plan_rows(problem.matrix(), problem.matrix().width, device);
-}
-
-inline RowPlan plan_backward(const Problem& problem, const DeviceLimits& device) {
-  return plan_persistent_rows(problem.matrix(), device);
-}
+RowPlan plan_forward(const Problem& problem, const DeviceLimits& device);
+RowPlan plan_backward(const Problem& problem, const DeviceLimits& device);
 
 void forward(Context& context, const ForwardParams& params);
 void backward(Context& context, const BackwardParams& params);
+
+// Each team writes its sums of both parameters' gradients to `partials`, [teams, 2, columns], unless that is
+// null.
+void run_backward_tiles(Context& context, const BackwardParams& params, const RowPlan& plan, void* partials);
+// Without `partials` it writes any parameters' gradients itself, which is for `has_few_rows`.
+void run_backward_persistent(Context& context, const BackwardParams& params, const RowPlan& plan,
+                             void* partials);
+bool has_few_rows(const RowPlan& plan);
 
 }  // namespace paddle_ops::layer_norm

@@ -1,7 +1,10 @@
 // Softmax over any axis but the last. Neighbouring threads take neighbouring columns, so accesses coalesce,
 // and `along` threads share a column's slice of the axis. They summarise it chunk by chunk, merge through
 // shared memory, and walk back to write, so a short axis is read once and a long one starts in the cache.
-// With too few columns to fill the card the axis is cut into slices, and the kernel runs twice.
+// With too few columns to fill the card the axis is cut into slices, whose summaries meet in global memory:
+// across a cluster's barrier, or between two runs of the kernel.
+#include <climits>
+
 #include "common/launch.cuh"
 #include "common/pack.cuh"
 #include "common/ptx.cuh"
@@ -25,26 +28,28 @@ struct Forward {
     return load_pack<kWidth>(static_cast<const In*>(params.input) + at);
   }
 
-  __device__ void add(Summaries& summaries, const Step (&chunk)[kColumnDepth]) const {
+  template <int kDepth>
+  __device__ void add(Summaries& summaries, const Step (&chunk)[kDepth]) const {
     for (int e = 0; e < kWidth; ++e) {
       Real max = summaries[e].max;
       for (const Step& step : chunk) max = fmax(max, widen(step)[e]);
       Real sum = summaries[e].sum_against(max);
-      for (const Step& step : chunk) sum += exponential(widen(step)[e] - pivot_of(max));
+      for (const Step& step : chunk) sum += flushed_exponential(widen(step)[e] - pivot_of(max));
       summaries[e] = {max, sum};
     }
   }
 
   // Turns each sum into the term that `store` applies.
   __device__ void finish(Summaries& totals) const {
-    for (Summary& total : totals) total.sum = params.problem.log ? log(total.sum) : 1 / total.sum;
+    for (Summary& total : totals) total.sum = params.problem.log ? log(total.sum) : reciprocal(total.sum);
   }
 
+  template <bool kLog>
   __device__ void store(int64_t at, const Step& step, const Summaries& totals) const {
     auto x = widen(step);
     for (int e = 0; e < kWidth; ++e) {
       const Real shifted = x[e] - totals[e].max;
-      x[e] = params.problem.log ? shifted - totals[e].sum : exponential(shifted) * totals[e].sum;
+      x[e] = kLog ? shifted - totals[e].sum : exponential_for<Out>(shifted) * totals[e].sum;
     }
     store_values(static_cast<Out*>(params.output) + at, x);
   }
@@ -66,7 +71,8 @@ struct Backward {
             load_pack<kWidth>(static_cast<const Out*>(params.output) + at)};
   }
 
-  __device__ void add(Summaries& summaries, const Step (&chunk)[kColumnDepth]) const {
+  template <int kDepth>
+  __device__ void add(Summaries& summaries, const Step (&chunk)[kDepth]) const {
     for (const Step& step : chunk) {
       const auto dy = widen(step.dy), y = widen(step.y);
       for (int e = 0; e < kWidth; ++e) summaries[e].add(params.problem.log, dy[e], y[e]);
@@ -75,18 +81,18 @@ struct Backward {
 
   __device__ void finish(Summaries&) const {}
 
+  template <bool kLog>
   __device__ void store(int64_t at, const Step& step, const Summaries& totals) const {
     const auto dy = widen(step.dy), y = widen(step.y);
     Values<In, kWidth> dx;
     for (int e = 0; e < kWidth; ++e) {
-      dx[e] = params.problem.log ? totals[e].log_softmax_gradient(dy[e], y[e])
-                                 : totals[e].softmax_gradient(dy[e], y[e]);
+      dx[e] = kLog ? totals[e].log_softmax_gradient(dy[e], y[e]) : totals[e].softmax_gradient(dy[e], y[e]);
     }
     store_values(static_cast<In*>(params.grad_input) + at, dx);
   }
 };
 
-enum class Pass { Only, Measure, Apply };
+enum class Pass { Both, Measure, Apply };
 
 template <class Summaries>
 __device__ void merge(Summaries& into, const Summaries& other) {
@@ -110,27 +116,33 @@ __device__ void merge_along(Summaries& own, const ColumnPlan& plan, int x, int y
   own = staged[x];
 }
 
-template <class Op, int kWidth>
+template <class Op, int kWidth, int kDepth>
 __global__ void __launch_bounds__(kColumnThreads, 2)
     columns(Op op, ColumnPlan plan, Pass pass, typename Op::Summaries* of_slices) {
   const Problem& problem = op.params.problem;
-  const int x = threadIdx.x % plan.across, y = threadIdx.x / plan.across;
-  const int slice = blockIdx.x / unsigned(plan.tiles);
-  const int64_t pack = int64_t(blockIdx.x % unsigned(plan.tiles)) * plan.across + x;
-  const int64_t packs = problem.outer * (problem.inner / kWidth), outer = pack * kWidth / problem.inner;
-  const int64_t top = pack * kWidth + outer * (problem.length - 1) * problem.inner;
-  const int64_t begin = slice * plan.slice_length + y, chunk_length = plan.along * kColumnDepth;
+  const int y = plan.by_across.divide(threadIdx.x), x = threadIdx.x - y * plan.across;
+  const int tile = plan.by_slices.divide(blockIdx.x), slice = blockIdx.x - tile * plan.slices;
+  const int64_t pack = int64_t(tile) * plan.across + x, packs = problem.outer * (problem.inner / kWidth);
+  const int64_t outer =
+      packs * kWidth <= INT_MAX ? plan.by_inner.divide(pack * kWidth) : pack * kWidth / problem.inner;
+  const int64_t top = pack * kWidth + outer * (problem.length - 1) * problem.inner,
+                stride = plan.along * problem.inner;
+  const int64_t begin = slice * plan.slice_length + y, chunk_length = plan.along * kDepth;
   const int64_t end = pack < packs ? min(problem.length, (slice + 1) * plan.slice_length) : 0;
   await_previous_kernel();
 
-  typename Op::Step chunk[kColumnDepth];
-  const auto load_chunk = [&](int64_t first) {
+  typename Op::Step chunk[kDepth];
+  const auto for_each_step = [&](int64_t first, auto body) {
+    const int left = max(int64_t(0), min(end - first, chunk_length));
+    int64_t at = top + first * problem.inner;
 #pragma unroll
-    for (int i = 0; i < kColumnDepth; ++i) {
-      const int64_t step = first + i * plan.along;
-      chunk[i] = Op::padding();
-      if (step < end) chunk[i] = op.load(top + step * problem.inner);
+    for (int i = 0; i < kDepth; ++i, at += stride) {
+      if (i * plan.along < left) body(chunk[i], at);
     }
+  };
+  const auto load_chunk = [&](int64_t first) {
+    for (auto& step : chunk) step = Op::padding();
+    for_each_step(first, [&](auto& step, int64_t at) { step = op.load(at); });
   };
 
   typename Op::Summaries summaries;
@@ -139,28 +151,31 @@ __global__ void __launch_bounds__(kColumnThreads, 2)
   if (pass == Pass::Apply) {
     if (end > begin) first += (end - 1 - begin) / chunk_length * chunk_length;
     load_chunk(first);
-    for (int other = y; other < plan.slices && pack < packs; other += plan.along) {
-      merge(summaries, of_slices[other * packs + pack]);
-    }
   } else {
     for (;; first += chunk_length) {
       load_chunk(first);
       op.add(summaries, chunk);
       if (first + chunk_length >= end) break;
     }
+    merge_along(summaries, plan, x, y);
+    if (plan.slices > 1 && y == 0 && pack < packs) of_slices[slice * packs + pack] = summaries;
+    if (pass == Pass::Measure) return;
   }
-  merge_along(summaries, plan, x, y);
+  if (plan.slices > 1) {
+    if (pass == Pass::Both) cluster_sync();
+    for (auto& summary : summaries) summary = Op::Summary::empty();
+    for (int other = y; other < plan.slices && pack < packs; other += plan.along) {
+      merge(summaries, of_slices[other * packs + pack]);
+    }
+    merge_along(summaries, plan, x, y);
+  }
 
-  if (pass == Pass::Measure) {
-    if (y == 0 && pack < packs) of_slices[slice * packs + pack] = summaries;
-    return;
-  }
   op.finish(summaries);
   while (true) {
-#pragma unroll
-    for (int i = 0; i < kColumnDepth; ++i) {
-      const int64_t step = first + i * plan.along;
-      if (step < end) op.store(top + step * problem.inner, chunk[i], summaries);
+    if (problem.log) {
+      for_each_step(first, [&](auto& step, int64_t at) { op.template store<true>(at, step, summaries); });
+    } else {
+      for_each_step(first, [&](auto& step, int64_t at) { op.template store<false>(at, step, summaries); });
     }
     if (first == begin) break;
     load_chunk(first -= chunk_length);
@@ -173,12 +188,14 @@ void run(Context& context, const char* name, const Params& params, const ColumnP
   with_float_types(problem.input_type, problem.output_type, [&]<class In, class Out>() {
     with_constant<1, kColumnPackWidth>(plan.width, [&]<int kWidth>() {
       using Summaries = typename Op<In, Out, kWidth>::Summaries;
-      const auto kernel = columns<Op<In, Out, kWidth>, kWidth>;
-      if (plan.slices == 1)
-        return launch(context, name, kernel, plan.shape, {params}, plan, Pass::Only, nullptr);
-
-      const int64_t packs = problem.outer * problem.inner / kWidth;
-      auto* of_slices = static_cast<Summaries*>(context.scratch(plan.slices * packs * sizeof(Summaries)));
+      constexpr int kDepth = column_depth(kWidth);
+      const auto kernel = plan.depth == kDepth ? columns<Op<In, Out, kWidth>, kWidth, kDepth>
+                                               : columns < Op<In, Out, kWidth>,
+                 kWidth, kWidth == 1 ? kShortColumnDepth : kDepth > ;
+      const int64_t stored = plan.slices > 1 ? plan.slices * problem.outer * problem.inner / kWidth : 0;
+      auto* of_slices = static_cast<Summaries*>(context.scratch(stored * sizeof(Summaries)));
+      if (plan.slices == plan.shape.cluster)
+        return launch(context, name, kernel, plan.shape, {params}, plan, Pass::Both, of_slices);
       launch(context, name, kernel, plan.shape, {params}, plan, Pass::Measure, of_slices);
       launch(context, name, kernel, plan.shape, {params}, plan, Pass::Apply, of_slices);
     });

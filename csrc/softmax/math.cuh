@@ -11,6 +11,16 @@ __device__ Real pivot_of(Real max) {
   return max == -INFINITY ? 0 : max;
 }
 
+// 16-bit results do without probabilities under 1e-38, which takes a quarter off their arithmetic.
+template <class Out, class Real>
+__device__ Real exponential_for(Real x) {
+  return sizeof(Out) == 2 ? flushed_exponential(x) : exponential(x);
+}
+
+// Within one unit, for a sum that is at least 1, or 0, or NaN. A division would add a branch.
+__device__ inline float reciprocal(float sum) { return __fdividef(1, sum); }
+__device__ inline double reciprocal(double sum) { return 1 / sum; }
+
 // Of some elements: their maximum, and the sum of exp(x - max).
 template <class Real>
 struct Normalizer {

@@ -2,6 +2,10 @@
 
 #include <ATen/autocast_mode.h>
 
+#ifdef PADDLE_OPS_WITH_CUDA
+#include <ATen/cuda/EmptyTensor.h>
+#endif
+
 namespace paddle_ops::ops {
 namespace {
 
@@ -101,6 +105,11 @@ Tensor packed(const MaybeTensor& tensor) {
 }
 
 Tensor allocate(const Tensor& like, c10::SymIntArrayRef sizes, at::ScalarType dtype) {
+#ifdef PADDLE_OPS_WITH_CUDA
+  // Saves a trip through the dispatcher.
+  if (like.is_cuda() && !like.key_set().has(c10::DispatchKey::Python))
+    return at::detail::empty_cuda(C10_AS_INTARRAYREF_SLOW(sizes), dtype, like.device(), std::nullopt);
+#endif
   return at::empty_symint(sizes, like.options().dtype(dtype));
 }
 

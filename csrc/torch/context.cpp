@@ -41,6 +41,9 @@ class TorchContext final : public Context {
   void launched(const char* kernel, const LaunchShape& shape) override { debug::record({kernel, shape}); }
 
  private:
+  size_t scratch_count() const override { return scratch_.size(); }
+  void keep_scratch(size_t count) override { scratch_.resize(count); }
+
   c10::cuda::CUDAGuard guard_;
   c10::SmallVector<c10::DataPtr, 4> scratch_;
 };

@@ -2,7 +2,8 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "cast/cast.h"
-#include "fc/fc.h"
+#include "common/ranking.h"
+#include "fc/plan.h"
 #include "gru/plan.h"
 #include "layer_norm/layer_norm.h"
 #include "softmax/softmax.h"
@@ -18,11 +19,11 @@ using Card = const DeviceLimits&;
 DType to_dtype(at::ScalarType type) { return ops::dtype_of(type).value(); }
 
 py::dict describe(const RowPlan& plan) {
-  constexpr const char* kNames[] = {"warp", "block", "cluster", "two_pass"};
+  constexpr const char* kNames[] = {"tile", "warp", "block", "cluster", "grid", "two_pass"};
   return py::dict("strategy"_a = kNames[int(plan.strategy)], "shape"_a = plan.shape,
                   "width"_a = plan.matrix.width, "packs"_a = plan.packs, "lanes"_a = plan.lanes,
                   "slices"_a = plan.slices, "slice_packs"_a = plan.slice_packs,
-                  "rows_per_block"_a = plan.rows_per_block);
+                  "rows_per_block"_a = plan.rows_per_block, "tile_rows"_a = plan.tile_rows);
 }
 
 py::dict describe(const softmax::ColumnPlan& plan) {
@@ -32,7 +33,7 @@ py::dict describe(const softmax::ColumnPlan& plan) {
 }
 
 py::dict describe(const gru::Plan& plan) {
-  constexpr const char* kNames[] = {"warp", "block", "cluster", "grid", "stepwise"};
+  constexpr const char* kNames[] = {"warp", "block", "cluster", "grid", "stepwise", "fused"};
   return py::dict("strategy"_a = kNames[int(plan.strategy)], "shape"_a = plan.shape,
                   "tensor_cores"_a = plan.tensor_cores, "words"_a = plan.words, "width"_a = plan.width,
                   "units"_a = plan.units, "blocks"_a = plan.blocks, "slices"_a = plan.slices,
@@ -40,27 +41,44 @@ py::dict describe(const gru::Plan& plan) {
                   "microseconds"_a = plan.microseconds);
 }
 
+py::dict describe(const fc::Plan& plan) {
+  constexpr const char* kNames[] = {"few_rows", "few_columns", "split_tiles", "persistent_tiles", "gemm"};
+  return py::dict("strategy"_a = kNames[int(plan.strategy)], "shape"_a = plan.shape,
+                  "tile_rows"_a = plan.tile_rows, "tile_columns"_a = plan.tile_columns,
+                  "row_tiles"_a = plan.row_tiles, "column_tiles"_a = plan.column_tiles,
+                  "splits"_a = plan.splits, "steps"_a = plan.steps, "depth_warps"_a = plan.depth_warps,
+                  "stages"_a = plan.stages, "microseconds"_a = plan.microseconds);
+}
+
+template <class Plan>
+py::list describe(const std::vector<Plan>& plans) {
+  py::list described;
+  for (const Plan& plan : fastest_first(plans)) described.append(describe(plan));
+  return described;
+}
+
 }  // namespace
 
 void bind_plans(py::module_ plans) {
   py::class_<DeviceLimits>(plans, "Card")
-      .def(py::init<int, int, int, decltype(DeviceLimits::resident_clusters)>())
+      .def(py::init<int, int, int, decltype(DeviceLimits::resident_clusters), bool>())
       .def_readonly("capability", &DeviceLimits::capability)
       .def_readonly("sm_count", &DeviceLimits::sm_count)
       .def_readonly("shared_per_block", &DeviceLimits::shared_per_block)
-      .def_readonly("resident_clusters", &DeviceLimits::resident_clusters);
+      .def_readonly("resident_clusters", &DeviceLimits::resident_clusters)
+      .def_property_readonly("has_wgmma", &DeviceLimits::has_wgmma);
 
   plans.def("card_of", [](const at::Tensor& tensor) {
     DeviceLimits card{};
     ops::on_gpu(tensor, [&](Context& context) { card = context.device; });
     return card;
   });
-  plans.def("softmax",
-            [](Card card, int64_t outer, int64_t length, int64_t inner, at::ScalarType dtype, bool backward) {
-              const softmax::Problem problem{outer, length, inner, to_dtype(dtype), to_dtype(dtype)};
-              return inner == 1 ? describe(softmax::plan_rows(problem, backward, card))
-                                : describe(softmax::plan_columns(problem, card));
-            });
+  plans.def("softmax", [](Card card, int64_t outer, int64_t length, int64_t inner, at::ScalarType dtype,
+                          bool backward) {
+    const softmax::Problem problem{outer, length, inner, to_dtype(dtype), to_dtype(dtype)};
+    return softmax::suits_rows(problem, backward) ? describe(softmax::plan_rows(problem, backward, card))
+                                                  : describe(softmax::plan_columns(problem, card));
+  });
   plans.def("layer_norm", [](Card card, int64_t rows, int64_t columns, at::ScalarType dtype, bool backward) {
     const layer_norm::Problem problem{rows, columns, 0, to_dtype(dtype), to_dtype(dtype), to_dtype(dtype)};
     return describe(backward ? layer_norm::plan_backward(problem, card)
@@ -71,21 +89,22 @@ void bind_plans(py::module_ plans) {
     const cast::Plan plan = cast::plan_flat({input, nullptr, to_dtype(from), to_dtype(to), count});
     return py::dict("shape"_a = plan.shape, "packs"_a = plan.packs);
   });
-  plans.def("fc", [](Card card, int64_t m, int64_t k, int64_t n, at::ScalarType dtype, bool transposed) {
-    constexpr const char* kNames[] = {"few_rows_dot", "few_rows_scale", "gemm"};
+  plans.def("fc", [](Card card, int64_t m, int64_t k, int64_t n, at::ScalarType dtype, bool transposed,
+                     bool activated) {
     const Matrix input{nullptr, m, k, k}, weight{nullptr, k, n, transposed ? k : n, transposed};
-    const fc::Plan plan = fc::plan_forward({input, weight, to_dtype(dtype)}, card);
-    return py::dict("strategy"_a = kNames[int(plan.strategy)], "shape"_a = plan.shape,
-                    "width"_a = plan.width);
+    return describe(fc::list_plans(
+        {input, weight, to_dtype(dtype), activated ? Activation::Relu : Activation::Identity}, card));
   });
   plans.def("gru", [](Card card, int steps, int64_t batch, int hidden, int directions, at::ScalarType dtype,
-                      bool allow_tf32, bool reset_after, bool backward) {
+                      bool allow_tf32, bool reset_after, bool backward, int64_t fusable_input_size) {
     const int padded = round_up(hidden, gru::size_multiple(to_dtype(dtype)));
-    const gru::Problem problem{to_dtype(dtype), allow_tf32,    reset_after, backward,  steps,
-                               batch,           steps * batch, padded,      directions};
-    py::list described;
-    for (const gru::Plan& plan : gru::rank_plans(problem, card)) described.append(describe(plan));
-    return described;
+    const gru::Problem problem{
+        to_dtype(dtype), allow_tf32,
+        reset_after,     backward,
+        steps,           batch,
+        steps * batch,   padded,
+        directions,      round_up(fusable_input_size, gru::size_multiple(to_dtype(dtype)))};
+    return describe(gru::list_plans(problem, card));
   });
 }
 

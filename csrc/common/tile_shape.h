@@ -1,0 +1,20 @@
+// The sizes that plans share with a TilePipeline.
+#pragma once
+
+#include <cstdint>
+
+namespace paddle_ops {
+
+// Operands move in boxes of 64 rows by 128 bytes, which is the width of the swizzle.
+constexpr int kBoxRows = 64, kBoxRowBytes = 128, kBoxBytes = kBoxRows * kBoxRowBytes;
+constexpr int kWarpgroupThreads = 128;
+constexpr int kMaxPipelineStages = 8;
+constexpr int64_t kMaxTensorMapSize = (int64_t(1) << 31) - 1024;  // coordinates are 32 bits, and overshoot
+
+// The swizzle repeats every 1,024 bytes, so the stages start at a multiple of that.
+constexpr int kSwizzleBytes = 1024;
+constexpr int pipeline_bytes(int boxes_per_stage, int stages) {
+  return stages * boxes_per_stage * kBoxBytes + kSwizzleBytes;
+}
+
+}  // namespace paddle_ops

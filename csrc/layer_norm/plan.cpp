@@ -1,0 +1,28 @@
+#include "layer_norm/layer_norm.h"
+
+namespace paddle_ops::layer_norm {
+
+RowPlan plan_forward(const Problem& problem, const DeviceLimits& device) {
+  const RowShape matrix = problem.matrix();
+  return plan_rows(matrix, {matrix.width, size_of(problem.input_type) + size_of(problem.output_type)},
+                   device);
+}
+
+RowPlan plan_backward(const Problem& problem, const DeviceLimits& device) {
+  const RowLoad load{.element_bytes = 2 * size_of(problem.input_type) + size_of(problem.output_type),
+                     .row_bytes = 2 * size_of(accumulator_of(problem.input_type))};
+  RowPlan plan = plan_persistent_rows(problem.matrix(), load, device);
+  plan.reversed = plan.strategy != RowStrategy::Tile;
+  return plan;
+}
+
+bool has_few_rows(const RowPlan& plan) {
+  // Up to here a thread adds up a column sooner than a second launch could.
+  constexpr int kMostRows = 32, kMostElements = 1 << 20;
+  const bool one_launch = plan.strategy == RowStrategy::Warp || plan.strategy == RowStrategy::Block ||
+                          plan.strategy == RowStrategy::Cluster;
+  return one_launch && plan.matrix.rows <= kMostRows &&
+         plan.matrix.rows * plan.matrix.columns <= kMostElements;
+}
+
+}  // namespace paddle_ops::layer_norm
