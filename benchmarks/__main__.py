@@ -14,14 +14,15 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.runner import OURS, STOCK, Measurement, measure
+from benchmarks.runner import OURS, PEERS, STOCK, Measurement, measure
 
-OPS = ["gru", "softmax", "layer_norm", "cast", "fc"]
+OPS = ["gru", "softmax", "layer_norm", "cast", "fc", "fc_activations"]
+SWEEPS = ["gru_sweep", "softmax_sweep", "layer_norm_sweep", "cast_sweep", "fc_sweep"]
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--ops", nargs="+", choices=[*OPS, "gru_sweep"], default=OPS)
+    parser.add_argument("--ops", nargs="+", choices=OPS + SWEEPS, default=OPS)
     parser.add_argument("--cases", type=re.compile, default="", help="a regular expression for case names")
     parser.add_argument(
         "--skip", nargs="+", default=[], choices=["torch.compile", "liger", "cublaslt", "reset-before"]
@@ -43,14 +44,15 @@ def environment() -> dict[str, object]:
     }
 
 
-def speedups(measurements: list[Measurement]) -> tuple[float, float]:
-    """Over torch, in device time and in eager time."""
+def speedups(measurements: list[Measurement]) -> tuple[float, float, float]:
+    """Over torch, in device time and in eager time; and over the best peer."""
     ours, stock = (next(m for m in measurements if m.contender == name) for name in (OURS, STOCK))
-    return stock.device_us / ours.device_us, stock.eager_us / ours.eager_us
+    best = min(m.device_us for m in measurements if m.contender in PEERS and m.device_us)
+    return stock.device_us / ours.device_us, stock.eager_us / ours.eager_us, best / ours.device_us
 
 
-def describe(device: float, eager: float) -> str:
-    return f"{device:5.2f}x torch, {eager:5.2f}x in eager time"
+def describe(device: float, eager: float, best: float) -> str:
+    return f"{device:5.2f}x torch, {eager:5.2f}x in eager time, {best:5.2f}x the best peer"
 
 
 def summary(measurements: list[Measurement]) -> str:

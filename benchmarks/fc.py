@@ -7,11 +7,12 @@ import paddle_ops as po
 from benchmarks.case import Case, Function, compiled, dtype_name, randn
 
 
-def case(m: int, k: int, n: int, dtype: torch.dtype, layout: str) -> Case:
-    def inputs() -> list[torch.Tensor]:
-        weight = randn(*((n, k) if layout == "NK" else (k, n)), dtype=dtype) / k**0.5
-        return [randn(m, k, dtype=dtype), weight, randn(n, dtype=dtype)]
+def operands(m: int, k: int, n: int, dtype: torch.dtype, layout: str) -> list[torch.Tensor]:
+    weight = randn(*((n, k) if layout == "NK" else (k, n)), dtype=dtype) / k**0.5
+    return [randn(m, k, dtype=dtype), weight, randn(n, dtype=dtype)]
 
+
+def case(m: int, k: int, n: int, dtype: torch.dtype, layout: str) -> Case:
     def contenders() -> dict[str, Function]:
         ours, as_kn = (po.linear, torch.t) if layout == "NK" else (po.fc, lambda w: w)
         found = {
@@ -22,7 +23,12 @@ def case(m: int, k: int, n: int, dtype: torch.dtype, layout: str) -> Case:
         return {**found, "torch.compile": compiled(found["torch"])}
 
     passes = {"forward": (m * k + k * n + m * n) * dtype.itemsize}
-    return Case(f"{m}x{k}x{n},{dtype_name(dtype)},{layout}", inputs, contenders, passes)
+    return Case(
+        f"{m}x{k}x{n},{dtype_name(dtype)},{layout}",
+        lambda: operands(m, k, n, dtype, layout),
+        contenders,
+        passes,
+    )
 
 
 CASES = [

@@ -12,6 +12,7 @@ from benchmarks import timing
 from benchmarks.case import Case, Function
 
 OURS, STOCK, FLOOR = "paddle_ops", "torch", "floor"
+PEERS = (STOCK, "torch.compile", "liger", "cublaslt")
 PEER_SLACK = 20  # peers need only be solving the same problem
 FEW_ELEMENTS = 32
 
@@ -100,18 +101,25 @@ def measure(case: Case, pass_name: str, skipped: Collection[str]) -> Iterator[Me
     sets = [(inputs, seed), *(make_set()[:2] for _ in range(min(timing.sets_for(size), case.most_sets) - 1))]
     with torch.set_grad_enabled(backward):
         judge = Judge(case, contenders[STOCK], sets)
+        found, calls = [], {}
         for name, function in contenders.items():
             if name in skipped:
                 continue
             try:
-                error = judge.worst_error(name, function)
+                found.append(Measurement(name, error=judge.worst_error(name, function)))
             except Exception as refusal:
                 if name == OURS:
                     raise
-                yield Measurement(name, note=str(refusal).strip().partition("\n")[0][:100])
-                continue
-            calls = [partial(run_pass, function, *arguments) for arguments in sets]
-            times = timing.device_microseconds(calls), timing.eager_microseconds(calls[0])
-            yield Measurement(name, *times, peak_megabytes(calls[0]), error)
+                found.append(Measurement(name, note=str(refusal).strip().partition("\n")[0][:100]))
+            else:
+                calls[name] = [partial(run_pass, function, *arguments) for arguments in sets]
+        del judge
+
+        timed = [measurement for measurement in found if measurement.contender in calls]
+        eager = timing.eager_microseconds([each[0] for each in calls.values()])
+        for measurement, each, eager_us in zip(timed, calls.values(), eager, strict=True):
+            measurement.eager_us, measurement.peak_mb = eager_us, peak_megabytes(each[0])
+            measurement.device_us = timing.device_microseconds(each)
+    yield from found
     if moved_bytes := case.passes[pass_name]:
         yield Measurement(FLOOR, timing.floor_microseconds(moved_bytes))

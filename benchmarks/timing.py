@@ -47,10 +47,10 @@ def device_microseconds(calls: Sequence[Call]) -> float:
     return statistics.median(seconds) / len(calls) * 1e6
 
 
-def eager_microseconds(call: Call) -> float:
-    """The median wall time of one call, over a few loops that each end with the GPU idle."""
+def eager_microseconds(calls: Sequence[Call]) -> list[float]:
+    """The median wall time of each call. Their loops take turns, because the host's speed drifts."""
 
-    def loop(count: int) -> float:
+    def loop(call: Call, count: int) -> float:
         torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(count):
@@ -58,9 +58,11 @@ def eager_microseconds(call: Call) -> float:
         torch.cuda.synchronize()
         return (time.perf_counter() - start) / count
 
-    loop(1)
-    count = max(1, min(500, int(SECONDS_PER_FIGURE / 3 / loop(1))))
-    return statistics.median(loop(count) for _ in range(3)) * 1e6
+    once = [min(loop(call, 1), loop(call, 1)) for call in calls]
+    counts = [max(1, min(200, int(SECONDS_PER_FIGURE / 4 / seconds))) for seconds in once]
+    turns = 3 if max(once) > SECONDS_PER_FIGURE / 20 else 9
+    times = [[loop(*pair) for pair in zip(calls, counts, strict=True)] for _ in range(turns)]
+    return [statistics.median(column) * 1e6 for column in zip(*times, strict=True)]
 
 
 def floor_microseconds(moved_bytes: int) -> float:

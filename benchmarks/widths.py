@@ -1,0 +1,26 @@
+"""The shapes of the softmax and layer_norm sweeps, in bfloat16."""
+
+WIDTHS = [
+    2,
+    5,
+    16,
+    33,
+    96,
+    197,
+    512,
+    1001,
+    2560,
+    4096,
+    8193,
+    16384,
+    32000,
+    50257,
+    131072,
+    200000,
+    500001,
+    1 << 20,
+]
+FEW_ROWS = 8
+MANY_ELEMENTS = 1 << 26
+
+SHAPES = [(MANY_ELEMENTS // width, width) for width in WIDTHS] + [(FEW_ROWS, width) for width in WIDTHS]
