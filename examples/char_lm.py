@@ -1,6 +1,12 @@
-"""Trains a character language model twice from the same seed: on stock torch, and on paddle_ops."""
+"""Trains a character language model twice from the same seed: on stock torch, and on paddle_ops.
+
+Under `torchrun --nproc-per-node N`, each process draws its own batches, and DDP averages their gradients.
+"""
 
 import argparse
+import atexit
+import io
+import os
 import statistics
 import sys
 import time
@@ -11,8 +17,9 @@ from pydoc_data.topics import topics
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
 from tqdm import trange
 
 import paddle_ops as po
@@ -25,6 +32,7 @@ class Size(NamedTuple):
     width: int
 
 
+RANK = int(os.environ.get("RANK", 0))
 ON_GPU = Size(steps=300, batch=32, context=256, width=256)
 ON_CPU = Size(steps=30, batch=16, context=32, width=64)
 
@@ -63,6 +71,9 @@ class Run(NamedTuple):
 def train(text: Tensor, vocabulary: int, size: Size, ours: bool) -> Run:
     torch.manual_seed(0)
     model = CharModel(vocabulary, size.width, ours).to(text.device)
+    if distributed.is_initialized():
+        model = DistributedDataParallel(model)
+        torch.manual_seed(RANK)
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3, fused=True)
     windows = text.unfold(0, size.context + 1, 1)
 
@@ -74,7 +85,7 @@ def train(text: Tensor, vocabulary: int, size: Size, ours: bool) -> Run:
         return loss.item()  # waits for the device
 
     losses, seconds = [], []
-    progress = trange(size.steps, desc="paddle_ops" if ours else "torch     ")
+    progress = trange(size.steps, desc="paddle_ops" if ours else "torch     ", disable=RANK > 0)
     for _ in progress:
         start = time.perf_counter()
         losses.append(step())
@@ -90,6 +101,17 @@ def read_text(path: Path | None) -> str:
         sys.exit(f"Cannot read {path} as UTF-8 text: {error}")
 
 
+def join_other_processes(on_gpu: bool) -> None:
+    cards = torch.cuda.device_count()
+    if on_gpu:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % cards)
+    # NCCL needs a card for each process.
+    distributed.init_process_group("nccl" if int(os.environ["LOCAL_WORLD_SIZE"]) <= cards else "gloo")
+    atexit.register(distributed.destroy_process_group)
+    if RANK > 0:
+        sys.stdout = io.StringIO()  # the first process reports for all
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -103,6 +125,8 @@ def main() -> None:
         parser.error("--steps must be at least 1")
 
     on_gpu = torch.cuda.is_available()
+    if distributed.is_torchelastic_launched():
+        join_other_processes(on_gpu)
     size = ON_GPU if on_gpu else ON_CPU
     size = size._replace(steps=arguments.steps or size.steps)
     characters = read_text(arguments.text)

@@ -2,13 +2,16 @@
 
 from paddle_ops import _reference, debug, nn  # noqa: F401  (importing the reference registers it)
 from paddle_ops._cast import cast
+from paddle_ops._convert import convert
 from paddle_ops._fc import fc, linear
 from paddle_ops._gru import dynamic_gru, gru
 from paddle_ops._layer_norm import layer_norm, layer_norm_forward, layer_norm_grad
+from paddle_ops._override import override
 from paddle_ops._softmax import log_softmax, softmax
 
 __all__ = [
     "cast",
+    "convert",
     "debug",
     "dynamic_gru",
     "fc",
@@ -19,5 +22,6 @@ __all__ = [
     "linear",
     "log_softmax",
     "nn",
+    "override",
     "softmax",
 ]

@@ -3,18 +3,21 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 ROOT = Path(__file__).parent.parent
+TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
 
 
-def run(*arguments):
-    command = [sys.executable, "-m", "examples.char_lm", *map(str, arguments)]
+def run(*arguments, launcher=()):
+    command = [sys.executable, *launcher, "-m", "examples.char_lm", *map(str, arguments)]
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
 
 
-def test_both_runs_learn_the_same():
-    result = run("--steps", 30)
+@pytest.mark.parametrize("launcher", [(), TORCHRUN], ids=["alone", "torchrun"])
+def test_both_runs_learn_the_same(launcher):
+    result = run("--steps", 30, launcher=launcher)
     assert result.returncode == 0, result.stderr
     stock, ours = (
         float(re.search(rf"^{name} +([\d.]+)", result.stdout, re.M)[1]) for name in ("torch", "paddle_ops")

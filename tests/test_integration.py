@@ -4,9 +4,12 @@ import contextlib
 
 import pytest
 import torch
-from support import kernels, outputs_and_gradients, randn
+from support import kernels, outputs_and_gradients, randn, relative_error
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
+from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 import paddle_ops as po
 
@@ -113,7 +116,7 @@ def test_third_derivative_of_layer_norm(device):
     assert derivatives[1:] == pytest.approx([0.774914208, -0.713247977])
 
 
-@pytest.mark.parametrize("name", ["cast", "softmax", "layer_norm", "linear", "fc", "gru"])
+@every_op
 def test_torch_func(name, device):
     op, (x, *others) = make(name, device)
 
@@ -128,7 +131,69 @@ def test_torch_func(name, device):
     torch.testing.assert_close(torch.func.vmap(torch.func.grad(loss))(batch), torch.stack(want))
     with forward_ad.dual_level(), torch.no_grad():
         tangent = forward_ad.unpack_dual(loss(forward_ad.make_dual(batch[0], batch[1]))).tangent
-    torch.testing.assert_close(tangent.float(), (want[0] * batch[1]).sum(), rtol=1e-4, atol=1e-4)
+    for found in (tangent, torch.func.jvp(loss, (batch[0],), (batch[1],))[1]):
+        torch.testing.assert_close(found.float(), (want[0] * batch[1]).sum(), rtol=1e-4, atol=1e-4)
+
+
+@every_op
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing(name, reentrant, device):
+    fn, tensors = make(name, device)
+    want, seeds = outputs_and_gradients(fn, tensors)
+    torch.autograd.backward(checkpoint(fn, *tensors, use_reentrant=reentrant), seeds)
+    torch.testing.assert_close([tensor.grad for tensor in tensors], want[-len(tensors) :])
+
+
+@every_op
+def test_export_with_new_values(name, device):
+    if (name, device) == ("dynamic_gru", "cpu"):
+        pytest.skip("the reference reads the lengths, so it cannot be traced")
+    fn, tensors = make(name, device)
+    module = type("Wrapper", (torch.nn.Module,), {"forward": lambda self, tensors: fn(*tensors)})()
+    program = torch.export.export(module, (tensors,))
+    assert "paddle_ops" in str(program.graph)
+    _, tensors = make(name, device)
+    torch.testing.assert_close(program.module()(tensors), fn(*tensors))
+
+
+@every_op
+def test_tensor_subclasses_run_the_reference(name, device):
+    fn, tensors = make(name, device)
+    want, seeds = outputs_and_gradients(fn, tensors)
+    pairs = [TwoTensor(tensor.detach(), tensor.detach().clone()) for tensor in tensors]
+    got, _ = outputs_and_gradients(fn, pairs, [TwoTensor(seed, seed.clone()) for seed in seeds])
+    torch.testing.assert_close([pair.b for pair in got], want, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.gpu
+@differentiable_ops
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_autocast_of_each_op(name, dtype):
+    fn, tensors = make(name, "cuda")
+    got, seeds = outputs_and_gradients(torch.autocast("cuda", dtype)(fn), tensors)
+    assert got[0].dtype == (torch.float32 if "softmax" in name or "layer_norm" in name else dtype)
+    for result, want in zip(got, outputs_and_gradients(fn, tensors, seeds)[0], strict=True):
+        assert relative_error(result, want.double()) < 20 * torch.finfo(dtype).eps
+
+
+@pytest.mark.gpu
+def test_every_op_under_reduce_overhead_with_dynamic_shapes():
+    torch.compiler.reset()
+    # Lengths in a list would be copied from the host, which no CUDA graph can hold.
+    calls = [make(name, "cuda") for name in OPS if name != "dynamic_gru"]
+    tensors = [tensor for _, own in calls for tensor in own]
+
+    def run(*tensors):
+        remaining = iter(tensors)
+        return tree_leaves([fn(*[next(remaining) for _ in own]) for fn, own in calls])
+
+    compiled = torch.compile(run, fullgraph=True, dynamic=True, mode="reduce-overhead")
+    for _ in range(4):
+        tensors = [torch.randn_like(tensor) for tensor in tensors]
+        want, seeds = outputs_and_gradients(run, tensors)
+        torch.compiler.cudagraph_mark_step_begin()
+        torch.testing.assert_close(outputs_and_gradients(compiled, tensors, seeds)[0], want)
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
 
 
 @pytest.mark.gpu
@@ -226,14 +291,21 @@ def test_gru_module_compiles_once_for_any_length_and_batch(where):
     [
         ("cast", [(3, 5)], [torch.float16]),
         ("softmax", [(3, 5)], [0]),
+        ("log_softmax", [(3, 5)], [1]),
         ("layer_norm", [(3, 5)], [[5]]),
+        ("layer_norm_forward", [(3, 5), (5,), (5,)], []),
+        ("linear", [(3, 5), (4, 5), (4,)], ["relu"]),
         ("fc", [(3, 5), (5, 4), (4,)], ["gelu"]),
         ("gru", GRU_SHAPES, []),
+        ("dynamic_gru", [(5, 6), (2, 6)], []),
+        ("layer_norm_grad", [(4, 5), (4, 5), (4,), (4,), (5,)], []),
     ],
 )
 def test_opcheck(name, shapes, options):
     tensors = [
-        randn(*shape[::-1]).permute(*range(len(shape) - 1, -1, -1)).requires_grad_() for shape in shapes
+        randn(*shape[::-1]).permute(*range(len(shape) - 1, -1, -1)).abs().requires_grad_() for shape in shapes
     ]
+    if name == "dynamic_gru":
+        tensors.insert(1, torch.tensor([3, 2], device="cuda"))
     results = torch.library.opcheck(getattr(torch.ops.paddle_ops, name), (*tensors, *options))
     assert set(results.values()) == {"SUCCESS"}

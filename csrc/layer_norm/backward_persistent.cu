@@ -32,7 +32,7 @@ __device__ void add_up_column(const BackwardParams& params, int column) {
       const Real dy = widen(static_cast<const Out*>(params.grad_output)[row * columns + column]);
       const Real mean = static_cast<const Real*>(params.mean)[row],
                  variance = static_cast<const Real*>(params.variance)[row];
-      const Real product = dy * ((x - mean) * rsqrt(variance + Real(params.problem.eps)));
+      const Real product = dy * ((x - mean) * InverseDeviation<Real>(params.problem)(variance));
       grad_weight += first + i < rows ? product : 0;
       grad_bias += first + i < rows ? dy : 0;
     }

@@ -73,7 +73,8 @@ struct Forward {
       const Real inverse_deviation = rsqrt(variance + Real(params_.problem.eps));
       if (params_.mean && slice.leads_row()) {
         static_cast<Real*>(params_.mean)[slice.row] = row.mean;
-        static_cast<Real*>(params_.variance)[slice.row] = variance;
+        static_cast<Real*>(params_.variance)[slice.row] =
+            params_.problem.stores_inverse_deviation ? inverse_deviation : variance;
       }
       Affine next = kEarly ? affines_[0] : load_affine(slice, 0);
 #pragma unroll

@@ -24,7 +24,7 @@ template <class In, class Parameter, class Out, class Slice, class Real = Accumu
 class Gradients {
  public:
   __device__ Gradients(const BackwardParams& params, const Slice& slice)
-      : eps_(params.problem.eps), inverse_columns_(1 / Real(params.problem.columns)) {
+      : inverse_deviation_(params.problem), inverse_columns_(1 / Real(params.problem.columns)) {
 #pragma unroll
     for (int part = 0; part < Slice::kParts; ++part) {
       weights_[part] = slice.load_columns(static_cast<const Parameter*>(params.weight), part, 1);
@@ -39,7 +39,7 @@ class Gradients {
 
   __device__ Row prepare(const Slice& slice, const typename Slice::Parts<In>& x,
                          const typename Slice::Parts<Out>& dy, Real mean, Real variance) const {
-    Row row{widen(x), widen(dy), rsqrt(variance + eps_)};
+    Row row{widen(x), widen(dy), inverse_deviation_(variance)};
     slice.for_each([&](int part, int e) {
       row.normalized[part][e] =
           (row.normalized[part][e] - mean) * (slice.holds(part, e) ? row.inverse_deviation : 0);
@@ -112,7 +112,8 @@ class Gradients {
     return row.dy[part][e] * widen(weights_[part])[e];
   }
 
-  Real eps_, inverse_columns_;
+  InverseDeviation<Real> inverse_deviation_;
+  Real inverse_columns_;
   typename Slice::Parts<Parameter> weights_;
   std::array<Real, Slice::kWidth> grad_weight_[Slice::kParts] = {}, grad_bias_[Slice::kParts] = {};
 };

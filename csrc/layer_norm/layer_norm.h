@@ -13,6 +13,8 @@ struct Problem {
   DType input_type;      // also of the input's gradient
   DType parameter_type;  // the same, or float32 beside a 16-bit input
   DType output_type;     // the input's, or float32 if the parameters are
+  // torch's convention: where the variance would be, there is 1 / sqrt(variance + eps).
+  bool stores_inverse_deviation = false;
 
   RowShape matrix() const { return {rows, columns, pack_width(input_type, output_type)}; }
 };

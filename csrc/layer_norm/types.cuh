@@ -5,6 +5,20 @@
 
 namespace paddle_ops::layer_norm {
 
+template <class Real>
+class InverseDeviation {
+ public:
+  __device__ explicit InverseDeviation(const Problem& problem)
+      : eps_(problem.eps), is_stored_(problem.stores_inverse_deviation) {}
+
+  // From what the forward pass stored beside the mean.
+  __device__ Real operator()(Real stored) const { return is_stored_ ? stored : rsqrt(stored + eps_); }
+
+ private:
+  Real eps_;
+  bool is_stored_;
+};
+
 // Calls `body.operator()<In, Parameter, Out>()` with the problem's types.
 template <class Body>
 void with_types(const Problem& problem, Body&& body) {

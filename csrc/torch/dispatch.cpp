@@ -1,6 +1,7 @@
 #include "torch/dispatch.h"
 
 #include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/utils/pybind.h>
 
 namespace paddle_ops::ops {
 
@@ -10,11 +11,24 @@ c10::OperatorHandle find_operator(const std::string& name) {
 
 bool detail::has_tangent(const Tensor& tensor) { return tensor._fw_grad(/*level=*/0).defined(); }
 
+// Fake and functional tensors stand for plain ones. Other subclasses, such as DTensor, know only torch's
+// operators.
+static bool is_foreign_subclass(const Tensor& tensor) {
+  if (!tensor.key_set().has(c10::DispatchKey::Python)) return false;
+  const py::gil_scoped_acquire gil;
+  const auto is = [&](const char* module, const char* name) {
+    return py::isinstance(py::cast(tensor), py::module_::import(module).attr(name));
+  };
+  return !is("torch._subclasses.fake_tensor", "FakeTensor") &&
+         !is("torch._subclasses.functional_tensor", "FunctionalTensor");
+}
+
 bool detail::is_beyond_kernels(const Tensor& tensor) {
   using enum c10::DispatchKey;
   constexpr c10::DispatchKeySet kWrappers({FuncTorchBatched, FuncTorchGradWrapper, Batched});
   return !(tensor.is_cuda() || tensor.is_meta()) || tensor.key_set().has_any(kWrappers) ||
-         has_tangent(tensor) || c10::impl::tls_is_dispatch_key_included(FuncTorchDynamicLayerFrontMode);
+         is_foreign_subclass(tensor) || has_tangent(tensor) ||
+         c10::impl::tls_is_dispatch_key_included(FuncTorchDynamicLayerFrontMode);
 }
 
 variable_list call_reference(const char* name, torch::jit::Stack arguments) {

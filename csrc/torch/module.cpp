@@ -4,6 +4,7 @@
 
 #include "torch/debug.h"
 #include "torch/ops.h"
+#include "torch/override.h"
 
 // Lets an operator take a list of tensors, as torch's own caster lets it take a list of sizes.
 template <>
@@ -39,6 +40,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   bind("dynamic_gru", ops::dynamic_gru);
   bind("_gru_layer", ops::gru_layer);
   bind("_gru_cell", ops::gru_cell);
+  module.def("begin_override", ops::begin_override);
+  module.def("end_override", ops::end_override);
 
   py::class_<LaunchShape>(module, "LaunchShape")
       .def_readonly("grid", &LaunchShape::grid)

@@ -1,40 +1,11 @@
-#include "softmax/softmax.h"
-
-#include "torch/context.h"
 #include "torch/dispatch.h"
+#include "torch/softmax_kernels.h"
 
 namespace paddle_ops::ops {
 namespace {
 
-softmax::Problem problem_of(const Tensor& input, const Tensor& output, int64_t dim, bool log) {
-  const int64_t length = input.dim() == 0 ? 1 : input.size(dim);
-  const int64_t outer = c10::multiply_integers(input.sizes().slice(0, dim));
-  return {outer, length, input.numel() / (outer * length), dtype_of(input), dtype_of(output), log};
-}
-
-Tensor forward_kernel(const Tensor& input, int64_t dim, bool log, at::ScalarType dtype) {
-  Tensor output = allocate(input, input.sym_sizes(), dtype);
-  on_gpu(input, [&](Context& context) {
-    if (input.numel() == 0) return;
-    softmax::forward(context,
-                     {problem_of(input, output, dim, log), data(packed(input)), mutable_data(output)});
-  });
-  return output;
-}
-
-Tensor backward_kernel(const Tensor& grad_output, const Tensor& output, int64_t dim, bool log,
-                       at::ScalarType input_dtype) {
-  Tensor grad_input = allocate(output, output.sym_sizes(), input_dtype);
-  on_gpu(output, [&](Context& context) {
-    if (output.numel() == 0) return;
-    softmax::backward(context, {problem_of(grad_input, output, dim, log), data(packed(grad_output)),
-                                data(packed(output)), mutable_data(grad_input)});
-  });
-  return grad_input;
-}
-
-using Forward = Primitive<forward_kernel>;
-using Backward = Primitive<backward_kernel>;
+using Forward = Primitive<softmax_kernel>;
+using Backward = Primitive<softmax_grad_kernel>;
 
 struct SoftmaxFunction : torch::autograd::Function<SoftmaxFunction> {
   static Tensor forward(AutogradContext* context, const Tensor& input, int64_t dim, bool log,

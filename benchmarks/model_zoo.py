@@ -1,0 +1,100 @@
+"""Models with random weights, each from its inputs to one tensor. Needs torchvision and transformers."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import paddle_ops as po
+
+
+class Workload(NamedTuple):
+    model: nn.Module
+    inputs: list[Tensor]
+    trains: bool = True
+    autocast: bool = True  # in bfloat16
+
+
+def vision(name: str, memory_format: torch.memory_format) -> Workload:
+    from torchvision.models import get_model
+
+    model = get_model(name, stochastic_depth_prob=0.0).to(memory_format=memory_format)
+    return Workload(model, [torch.randn(32, 3, 224, 224).to(memory_format=memory_format)])
+
+
+class Bert(nn.Module):
+    def __init__(self) -> None:
+        from transformers import BertConfig, BertModel
+
+        super().__init__()
+        config = BertConfig(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+        self.bert = BertModel(config, add_pooling_layer=False)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.bert(tokens).last_hidden_state
+
+
+class Gpt2Decoder(nn.Module):
+    """Takes tokens one at a time, with a cache. Returns the probabilities of the next."""
+
+    def __init__(self) -> None:
+        from transformers import GPT2Config, GPT2LMHeadModel
+
+        super().__init__()
+        self.gpt2, self.softmax = GPT2LMHeadModel(GPT2Config()), nn.Softmax(-1)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        cache = None
+        for token in tokens.split(1, 1):
+            result = self.gpt2(token, past_key_values=cache, use_cache=True)
+            cache, probabilities = result.past_key_values, self.softmax(result.logits)
+        return probabilities
+
+
+class Denoiser(nn.Module):
+    """Predicts a gain for each band of each frame of speech."""
+
+    def __init__(self, features: int = 65, bands: int = 32, hidden: int = 384) -> None:
+        super().__init__()
+        self.encoder = nn.Sequential(nn.Linear(features, hidden), nn.Tanh())
+        self.gru = nn.GRU(hidden, hidden, num_layers=3)
+        self.gains = nn.Sequential(nn.Linear(hidden, bands), nn.Sigmoid())
+
+    def forward(self, frames: Tensor) -> Tensor:
+        return self.gains(self.gru(self.encoder(frames))[0])
+
+
+class Policy(nn.Module):
+    """Log-probabilities of actions over a rollout, whose state is zeroed where an episode ends."""
+
+    def __init__(self, observations: int = 64, actions: int = 18, hidden: int = 256) -> None:
+        super().__init__()
+        self.encoder = nn.Sequential(nn.Linear(observations, hidden), nn.ReLU(), nn.LayerNorm(hidden))
+        self.gru = nn.GRU(hidden, hidden)
+        self.head = nn.Sequential(nn.Linear(hidden, actions), nn.LogSoftmax(-1))
+
+    def forward(self, observations: Tensor, resets: Tensor) -> Tensor:
+        features = self.encoder(observations)
+        if isinstance(self.gru, po.nn.GRU):
+            return self.head(self.gru(features, resets=resets)[0])
+        # torch's GRU has no resets, so it must be stepped.
+        state, states = features.new_zeros(1, *features.shape[1:]), []
+        for step, reset in zip(features.split(1), resets, strict=True):
+            output, state = self.gru(step, state.masked_fill(reset[:, None], 0))
+            states.append(output)
+        return self.head(torch.cat(states))
+
+
+WORKLOADS: dict[str, Callable[[], Workload]] = {
+    "swin_t": lambda: vision("swin_t", torch.contiguous_format),
+    "convnext_t": lambda: vision("convnext_tiny", torch.channels_last),
+    "bert_base": lambda: Workload(Bert(), [torch.randint(30000, (32, 512))]),
+    "gpt2_decoding": lambda: Workload(
+        Gpt2Decoder().bfloat16().eval(), [torch.randint(50000, (1, 16))], trains=False, autocast=False
+    ),
+    "denoiser": lambda: Workload(Denoiser(), [torch.randn(2000, 128, 65)], autocast=False),
+    "policy": lambda: Workload(
+        Policy(), [torch.randn(128, 64, 64), torch.rand(128, 64) < 0.02], autocast=False
+    ),
+}

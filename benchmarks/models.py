@@ -1,0 +1,130 @@
+"""Checks and times whole models: stock, converted, converted under `override`, and compiled."""
+
+import argparse
+import contextlib
+import copy
+import csv
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+import paddle_ops as po
+from benchmarks.model_zoo import WORKLOADS, Gpt2Decoder, Workload
+from benchmarks.runner import errors, peak_megabytes
+
+TURNS = 9
+SLACK = 1e-3  # TF32's rounding unit, which cuDNN and our GRU spend differently
+LINE = "{model:14}{contender:17}{ms:8.2f} ms {speedup:5.2f}x {peak_mb:7.0f} MB, error {error:.1e}"
+
+Step = Callable[[], list[Tensor]]
+
+
+def run_step(workload: Workload, model: nn.Module, seed: Tensor, overrides: bool = False) -> list[Tensor]:
+    """The output and, in training, every parameter's gradient."""
+    with po.override() if overrides else contextlib.nullcontext(), torch.set_grad_enabled(workload.trains):
+        with torch.autocast("cuda", torch.bfloat16, enabled=workload.autocast):
+            output = model(*workload.inputs)
+        grads = (
+            torch.autograd.grad(output, list(model.parameters()), seed.to(output.dtype))
+            if workload.trains
+            else []
+        )
+    return [output.detach(), *grads]
+
+
+def joined(results: list[Tensor]) -> list[Tensor]:
+    """The output, and all gradients as one vector: alone, some are nothing but rounding."""
+    return results[:1] + ([torch.cat([grad.flatten() for grad in results[1:]])] if results[1:] else [])
+
+
+def compiled(model: nn.Module) -> nn.Module:
+    model = copy.deepcopy(model)
+    (model.gpt2 if isinstance(model, Gpt2Decoder) else model).compile()
+    return model
+
+
+def milliseconds(steps: dict[str, Step]) -> dict[str, float]:
+    """The median wall time of each step. They take turns, because the host's speed drifts."""
+
+    def once(step: Step) -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        step()
+        torch.cuda.synchronize()
+        return 1e3 * (time.perf_counter() - start)
+
+    times = [[once(step) for step in steps.values()] for _ in range(TURNS)]
+    return dict(zip(steps, map(statistics.median, zip(*times, strict=True)), strict=True))
+
+
+def measure(name: str, with_compile: bool) -> list[dict[str, object]]:
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        workload = WORKLOADS[name]()
+    stock = workload.model
+    with torch.no_grad():
+        seed = torch.randn_like(stock(*workload.inputs), dtype=torch.float32)
+    wide = workload._replace(
+        inputs=[x.double() if x.is_floating_point() else x for x in workload.inputs], autocast=False
+    )
+    exact = joined(run_step(wide, copy.deepcopy(stock).double(), seed))
+    torch.cuda.empty_cache()
+
+    converted = po.convert(copy.deepcopy(stock))
+    steps = {
+        "eager": partial(run_step, workload, stock, seed),
+        "convert": partial(run_step, workload, converted, seed),
+        "convert+override": partial(run_step, workload, converted, seed, overrides=True),
+    }
+    if with_compile:
+        steps["torch.compile"] = partial(run_step, workload, compiled(stock), seed)
+    found = {label: errors(joined(step()), exact) for label, step in steps.items()}
+    for label in ("convert", "convert+override"):
+        if not all(
+            ours <= 2 * theirs + SLACK for ours, theirs in zip(found[label], found["eager"], strict=True)
+        ):
+            raise ArithmeticError(f"{name}: {label} has errors {found[label]}, and eager {found['eager']}")
+
+    times = milliseconds(steps)
+    return [
+        {
+            "model": name,
+            "contender": label,
+            "ms": times[label],
+            "speedup": times["eager"] / times[label],
+            "peak_mb": peak_megabytes(step),
+            "error": max(found[label]),
+        }
+        for label, step in steps.items()
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--no-compile", action="store_true", help="skip torch.compile, which takes minutes")
+    parser.add_argument("--csv", type=Path, default=Path("results/models.csv"))
+    arguments = parser.parse_args()
+    if not torch.cuda.is_available():
+        sys.exit("The benchmarks need a GPU.")
+
+    arguments.csv.parent.mkdir(parents=True, exist_ok=True)
+    with arguments.csv.open("w", newline="") as file:
+        writer = csv.DictWriter(file, ["model", "contender", "ms", "speedup", "peak_mb", "error"])
+        writer.writeheader()
+        for name in arguments.models:
+            rows = measure(name, not arguments.no_compile)
+            writer.writerows(rows)
+            file.flush()
+            for row in rows:
+                print(LINE.format(**row), flush=True)
+
+
+main()

@@ -1,0 +1,19 @@
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from paddle_ops._extension import extension
+
+
+@contextmanager
+def override() -> Iterator[None]:
+    """Inside the block, torch's own softmax, log_softmax and layer_norm run our kernels on CUDA.
+
+    It replaces kernels in torch's dispatcher, so it acts on every thread, and on whichever forward and
+    backward passes run meanwhile. Blocks may nest or overlap: torch is restored when the last one ends.
+    Enter and leave while no other thread is calling those operators.
+    """
+    extension.begin_override()
+    try:
+        yield
+    finally:
+        extension.end_override()

@@ -1,0 +1,123 @@
+import threading
+import warnings
+
+import pytest
+import torch
+from support import Oracle, floats, kernels, misaligned, outputs_and_gradients, randn
+from torch.nn import functional
+
+import paddle_ops as po
+
+OPERATORS = [
+    "_softmax",
+    "_log_softmax",
+    "_softmax_backward_data",
+    "_log_softmax_backward_data",
+    "native_layer_norm",
+    "native_layer_norm_backward",
+]
+CALLS = {
+    "softmax": (lambda x: x.softmax(-1), [(50, 197)]),
+    "log_softmax": (lambda x: functional.log_softmax(x, 1), [(4, 500, 6)]),
+    "layer_norm": (
+        lambda x, w, b: functional.layer_norm(x, (8, 12), w, b, 0.1),
+        [(3, 70, 8, 12), (8, 12), (8, 12)],
+    ),
+    "few_rows": (lambda x, w: functional.layer_norm(x, (512,), w), [(3, 512), (512,)]),
+    "short_rows": (lambda x, b: functional.layer_norm(x, (7,), None, b), [(300, 7), (7,)]),
+}
+every_call = pytest.mark.parametrize("name", CALLS)
+
+
+def make(name, dtype=torch.float32):
+    fn, shapes = CALLS[name]
+    return fn, [randn(*shape, dtype=dtype) for shape in shapes]
+
+
+def registered():
+    return [torch._C._dispatch_dump(f"aten::{name}") for name in OPERATORS]
+
+
+def test_leaving_restores_torch_silently_even_after_an_error():
+    before = registered()
+    with warnings.catch_warnings(record=True) as caught, pytest.raises(ZeroDivisionError), po.override():
+        warnings.simplefilter("always")
+        inside = registered()
+        with po.override():
+            torch.testing.assert_close(torch.zeros(2).softmax(0), torch.full((2,), 0.5))
+        assert registered() == inside
+        raise ZeroDivisionError
+    assert registered() == before
+    assert not caught
+    assert not torch.version.cuda or all(map(str.__ne__, inside, before))
+
+
+@pytest.mark.gpu
+@every_call
+@floats
+def test_both_passes_run_our_kernels(name, dtype):
+    fn, tensors = make(name, dtype)
+    oracle = Oracle(fn, [misaligned(tensor) for tensor in tensors])
+    with po.override():
+        assert ["grad" in kernel for kernel in kernels(oracle.check, fn)[:2]] == [False, True]
+    assert not kernels(oracle.check, fn)
+
+
+@pytest.mark.gpu
+@every_call
+def test_either_pass_may_run_outside(name):
+    fn, tensors = make(name)
+    want, seeds = outputs_and_gradients(fn, tensors)
+    leaves = [tensor.requires_grad_() for tensor in tensors]
+    theirs = fn(*leaves)
+    with po.override():
+        ours = fn(*leaves)
+        torch.testing.assert_close(torch.autograd.grad(theirs, leaves, seeds), want[1:], rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(torch.autograd.grad(ours, leaves, seeds), want[1:], rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.gpu
+@every_call
+def test_autocast_transforms_and_second_derivatives(name):
+    fn, tensors = make(name)
+
+    def results():
+        halves = outputs_and_gradients(torch.autocast("cuda")(fn), [x.half() for x in tensors], [tensors[0]])[
+            0
+        ]
+        first = torch.func.grad(lambda x: fn(x, *tensors[1:]).sin().sum())
+        return (
+            halves,
+            torch.func.jvp(first, (tensors[0],), (tensors[0],)),
+            torch.vmap(first)(tensors[0][None]),
+        )
+
+    want = results()
+    with po.override():
+        torch.testing.assert_close(results(), want, rtol=5e-3, atol=5e-3)
+
+
+@pytest.mark.gpu
+def test_statistics_edge_cases_and_errors_are_torchs():
+    x = randn(5, 3, 8)
+    valid = [
+        lambda: torch.native_layer_norm(x, (3, 8), None, None, 0.1),
+        lambda: x[:0].softmax(1),
+        lambda: x[0, 0, 0].softmax(0),
+    ]
+    want = [call() for call in valid]
+    with po.override():
+        torch.testing.assert_close([call() for call in valid], want)
+        with pytest.raises(IndexError, match="Dimension out of range"):
+            x.softmax(3)
+        with pytest.raises(RuntimeError, match="normalized_shape"):
+            functional.layer_norm(x, (7,))
+        with pytest.raises(RuntimeError, match="not implemented"):
+            x.int().softmax(0)
+
+
+@pytest.mark.gpu
+def test_other_threads_are_inside_too():
+    thread = threading.Thread(target=randn(4, 64).softmax, args=[1])
+    with po.override():
+        assert kernels(lambda: (thread.start(), thread.join())) == ["softmax_warp"]
