@@ -18,8 +18,12 @@ class Workload(NamedTuple):
 
 def vision(name: str, memory_format: torch.memory_format) -> Workload:
     from torchvision.models import get_model
+    from torchvision.ops import StochasticDepth
 
-    model = get_model(name, stochastic_depth_prob=0.0).to(memory_format=memory_format)
+    model = get_model(name).to(memory_format=memory_format)
+    for module in model.modules():
+        if isinstance(module, StochasticDepth):
+            module.p = 0.0  # so that results can be compared
     return Workload(model, [torch.randn(32, 3, 224, 224).to(memory_format=memory_format)])
 
 

@@ -15,14 +15,17 @@ constexpr int kMinBlockThreads = 128, kBlockThreads = 256;
 constexpr int kMaxLoneBlockThreads = 512;
 // Below this many packs an SM, latency sets the time, and threads take as few packs as they can.
 constexpr int kFewPacksPerSm = 1024;
-// With fewer lanes to a row, their accesses split sectors.
+// With fewer lanes to a row their accesses are too short: rows of 32 floats take 10% longer with two.
 constexpr int kMinLanes = 4;
-// And copies to shared memory want whole lines.
+// And copies to shared memory want whole lines: with half, rows of 32 floats take 12% longer.
 constexpr int kMinCopyLanes = 8;
+// A persistent thread's cost for each row outweighs this many idle places: 5% on rows of 4,096 in 16 bits.
+constexpr float kPersistentSlack = 1.15;
 // With 7 slices, waiting for each other beats a second pass by 20%. With 98 it loses 20%.
 constexpr int kMostGridSlices = 16;
 // Ragged rows of fewer packs leave most lanes idle, and take up to three times as long as in tiles.
 constexpr int kMaxTiledPacks = 10;
+// With half of this, a thread's setup serves one round of rows, and layer_norm takes 10 to 20% longer.
 constexpr int kTileBytes = 32 << 10;
 constexpr int kStaticSharedBytes = 2 << 10;
 
@@ -37,14 +40,15 @@ int64_t lanes_for(int64_t slice_packs, int packs) {
   return lanes <= kWarpSize ? next_power_of_two(lanes) : round_up(lanes, kWarpSize);
 }
 
-// Of a few choices of packs a thread, the one that leaves the fewest empty. The largest wins a tie.
-int tightest_packs(int64_t row_packs, int fewest, int most, int step, int min_lanes) {
+// Of a few choices of packs a thread, the one that leaves the fewest empty. A larger one wins with up to
+// `slack` times the room.
+int tightest_packs(int64_t row_packs, int fewest, int most, int step, int min_lanes, float slack = 1) {
   const auto room = [&](int packs) {
     return std::max<int64_t>(lanes_for(row_packs, packs), min_lanes) * packs;
   };
   int best = fewest;
   for (int packs = fewest; packs <= most; packs += step) {
-    if (room(packs) <= room(best)) best = packs;
+    if (room(packs) <= slack * room(best)) best = packs;
   }
   return best;
 }
@@ -78,27 +82,6 @@ RowPlan lay_out(const RowShape& matrix, int packs, int64_t slices, int block_thr
 
 // The fewest teams that take no more rounds than `most` would.
 int64_t balanced(int64_t jobs, int64_t most) { return ceil_div(jobs, ceil_div(jobs, most)); }
-
-// Each wave of persistent teams pays for its start and for its partial rows.
-int64_t time_in_rows(int64_t jobs, int64_t teams, int64_t resident) {
-  constexpr int kWaveCostInRows = 4;
-  return ceil_div(teams, resident) * (ceil_div(jobs, teams) + kWaveCostInRows);
-}
-
-// Persistent teams for `jobs` rounds of rows, of which `resident` run at once. A multiple of `period` may
-// leave much of the card idle, or else take several waves, each with its own partial rows.
-int64_t count_teams(int64_t jobs, int64_t period, int64_t resident) {
-  constexpr int kMostWaves = 8;
-  if (jobs <= std::max(period, resident)) return jobs;
-  const auto cost = [&](int64_t teams) { return time_in_rows(jobs, teams, resident); };
-  int64_t best = period;
-  for (int waves = 1; waves <= kMostWaves; ++waves) {
-    const int64_t teams =
-        round_up(balanced(jobs, std::max(period, waves * resident / period * period)), period);
-    if (cost(teams) < cost(best)) best = teams;
-  }
-  return std::min(jobs, best);
-}
 
 // Each thread of a Grid team awaits one block's summary.
 bool can_cooperate(const RowPlan& plan, int64_t resident_blocks) {
@@ -142,11 +125,112 @@ RowPlan plan_tiles(const RowShape& matrix, const RowLoad& load, const DeviceLimi
   return plan;
 }
 
+// Each wave of persistent teams pays for its start and for its partial rows.
+int64_t time_in_rows(int64_t jobs, int64_t teams, int64_t resident) {
+  constexpr int kWaveCostInRows = 4;
+  return ceil_div(teams, resident) * (ceil_div(jobs, teams) + kWaveCostInRows);
+}
+
+// Persistent teams for `jobs` rounds of rows, of which `resident` run at once. A multiple of `period` may
+// leave much of the card idle, or else take several waves, each with its own partial rows.
+int64_t count_teams(int64_t jobs, int64_t period, int64_t resident) {
+  constexpr int kMostWaves = 8;
+  if (jobs <= std::max(period, resident)) return jobs;
+  const auto cost = [&](int64_t teams) { return time_in_rows(jobs, teams, resident); };
+  int64_t best = period;
+  for (int waves = 1; waves <= kMostWaves; ++waves) {
+    const int64_t teams =
+        round_up(balanced(jobs, std::max(period, waves * resident / period * period)), period);
+    if (cost(teams) < cost(best)) best = teams;
+  }
+  return std::min(jobs, best);
+}
+
+class PersistentPlanner {
+ public:
+  PersistentPlanner(const RowShape& matrix, const DeviceLimits& device)
+      : matrix_(matrix),
+        device_(device),
+        row_packs_(packs_per_row(matrix)),
+        few_(has_few_packs(matrix, device)),
+        thread_{matrix.width, choose_packs(), matrix.is_ragged()} {}
+
+  RowPlan plan() const {
+    // One block to an SM writes the fewest partial rows. A smaller one may share the rows out more evenly.
+    if (few_)
+      return with_teams(with(
+          std::clamp<int64_t>(lanes_for(row_packs_, thread_.packs), kMinBlockThreads, thread_.per_sm())));
+    const RowPlan whole = with(thread_.per_sm()), smaller = with(kBlockThreads);
+    const auto rows_per_sm = [&](const RowPlan& plan) {
+      return ceil_div(plan.teams(), device_.sm_count) * plan.rows_per_block;
+    };
+    const bool is_more_even = smaller.slices == 1 && rows_per_sm(smaller) < kClearGain * rows_per_sm(whole);
+    return with_teams(thread_.packs > 2 && is_more_even ? smaller : whole);
+  }
+
+ private:
+  static constexpr float kClearGain = 0.9;  // for a choice that has costs of its own
+
+  int usual_packs() const { return PersistentThread::usual_packs(matrix_.width); }
+
+  int choose_packs() const {
+    if (matrix_.is_ragged() || row_packs_ > 2 * kBlockThreads) return usual_packs();
+    if (few_) return 2;
+    return tightest_packs(row_packs_, row_packs_ > kMinCopyLanes ? 2 : 1, usual_packs(), 1, kMinCopyLanes,
+                          kPersistentSlack);
+  }
+
+  int shared_bytes(int threads) const { return threads * kMostRowStages * thread_.stage_bytes(); }
+
+  int blocks_per_sm(int threads) const {
+    return std::min(thread_.per_sm() / threads,
+                    device_.shared_per_block / (shared_bytes(threads) + kStaticSharedBytes));
+  }
+
+  // With a team for every row.
+  RowPlan with(int threads) const {
+    while (blocks_per_sm(threads) == 0) threads -= kWarpSize;
+    RowPlan plan =
+        lay_out(matrix_, thread_.packs, ceil_div(row_packs_, thread_.packs * threads), threads, device_);
+    plan.shape.shared_bytes = shared_bytes(plan.shape.block);
+    return plan;
+  }
+
+  RowPlan with_teams(RowPlan plan) const {
+    // A thread keeps its columns only if all its rows start at the same place within a pack.
+    const int64_t period = matrix_.width / std::gcd(matrix_.columns * plan.rows_per_block, matrix_.width);
+    const int64_t jobs = plan.teams(), per_sm = blocks_per_sm(plan.shape.block),
+                  blocks = device_.sm_count * per_sm;
+    const bool is_cluster = plan.strategy == RowStrategy::Cluster;
+    const int64_t resident = std::max<int64_t>(
+        1, is_cluster ? device_.resident_clusters[plan.slices] * per_sm : blocks / plan.slices);
+    const int64_t teams = count_teams(jobs, period, resident),
+                  grid_teams = std::min(jobs, blocks / plan.slices / period * period);
+
+    // A grid starts and exchanges more slowly, but large clusters can leave a third of the card idle.
+    const bool has_grid =
+        plan.slices > 1 && thread_.packs == usual_packs() && grid_teams > 0 && can_cooperate(plan, blocks);
+    if (has_grid && (!is_cluster || time_in_rows(jobs, grid_teams, grid_teams) <
+                                        kClearGain * time_in_rows(jobs, teams, resident))) {
+      return as_grid(plan, grid_teams);
+    }
+    plan.shape.grid = teams * plan.slices;
+    return plan;
+  }
+
+  const RowShape& matrix_;
+  const DeviceLimits& device_;
+  int64_t row_packs_;
+  bool few_;
+  PersistentThread thread_;
+};
+
 }  // namespace
 
 bool fits_tiles(const RowShape& matrix, const RowLoad& load) {
+  constexpr int kLargestTileBytes = 47 << 10;  // what any card gives a block
   return matrix.columns <= kWarpSize * kMaxTileValues &&
-         tile_period(matrix) * matrix.columns * load.element_bytes <= kTileBytes;
+         tile_period(matrix) * matrix.columns * load.element_bytes <= kLargestTileBytes;
 }
 
 RowPlan plan_rows(const RowShape& matrix, const RowLoad& load, const DeviceLimits& device) {
@@ -188,60 +272,11 @@ RowPlan plan_rows(const RowShape& matrix, const RowLoad& load, const DeviceLimit
 }
 
 RowPlan plan_persistent_rows(const RowShape& matrix, const RowLoad& load, const DeviceLimits& device) {
-  if (suits_tiles(matrix)) {
-    RowPlan plan = plan_tiles(matrix, load, device);
-    plan.shape.grid = balanced(plan.shape.grid, device.sm_count * kPersistentTilesPerSm);
-    plan.shape.shared_bytes =
-        std::max<int>(plan.shape.shared_bytes, 2 * plan.rows_per_block * matrix.columns * sizeof(double));
-    return plan;
-  }
-
-  const int64_t row_packs = packs_per_row(matrix);
-  const int usual_packs = PersistentThread::usual_packs(matrix.width);
-  const bool few = has_few_packs(matrix, device);
-  const bool is_short = !matrix.is_ragged() && row_packs <= 2 * kBlockThreads;
-  const int packs = !is_short ? usual_packs
-                    : few     ? 2
-                              : tightest_packs(row_packs, 1, usual_packs, 1, kMinCopyLanes);
-  const PersistentThread thread{matrix.width, packs, matrix.is_ragged()};
-  const int thread_bytes = thread.stages() * thread.stage_bytes();
-  const auto blocks_per_sm = [&](int threads) {
-    return std::min(thread.per_sm() / threads,
-                    device.shared_per_block / (threads * thread_bytes + kStaticSharedBytes));
-  };
-
-  // One block to an SM writes the fewest partial rows. A smaller one may share the rows out more evenly.
-  const auto with = [&](int threads) {
-    while (blocks_per_sm(threads) == 0) threads -= kWarpSize;
-    return lay_out(matrix, packs, ceil_div(row_packs, packs * threads), threads, device);
-  };
-  const auto rows_per_sm = [&](const RowPlan& plan) {
-    return ceil_div(plan.teams(), device.sm_count) * plan.rows_per_block;
-  };
-  RowPlan plan =
-      with(few ? std::clamp<int64_t>(lanes_for(row_packs, packs), kMinBlockThreads, thread.per_sm())
-               : thread.per_sm());
-  if (const RowPlan smaller = with(kBlockThreads);
-      !few && packs > 2 && smaller.slices == 1 && rows_per_sm(smaller) < 0.9 * rows_per_sm(plan))
-    plan = smaller;
-  plan.shape.shared_bytes = plan.shape.block * thread_bytes;
-
-  // A thread keeps its columns only if all its rows start at the same place within a pack.
-  const int64_t period = matrix.width / std::gcd(matrix.columns * plan.rows_per_block, matrix.width);
-  const int64_t jobs = plan.teams(), per_sm = blocks_per_sm(plan.shape.block),
-                resident = device.sm_count * per_sm;
-  const bool is_cluster = plan.strategy == RowStrategy::Cluster;
-  const int64_t at_once = std::max<int64_t>(
-      1, is_cluster ? device.resident_clusters[plan.slices] * per_sm : resident / plan.slices);
-  const int64_t teams = count_teams(jobs, period, at_once),
-                grid_teams = std::min(jobs, resident / plan.slices / period * period);
-  // A grid must save a tenth, for its slower start and exchange. Large clusters can leave a third of the card
-  // idle.
-  const bool grid_wins = !is_cluster || (grid_teams > 0 && 1.1 * time_in_rows(jobs, grid_teams, grid_teams) <
-                                                               time_in_rows(jobs, teams, at_once));
-  if (plan.slices > 1 && packs == usual_packs && grid_teams > 0 && can_cooperate(plan, resident) && grid_wins)
-    return as_grid(plan, grid_teams);
-  plan.shape.grid = teams * plan.slices;
+  if (!suits_tiles(matrix)) return PersistentPlanner(matrix, device).plan();
+  RowPlan plan = plan_tiles(matrix, load, device);
+  const int partial_bytes = 2 * plan.rows_per_block * matrix.columns * sizeof(double);
+  plan.shape.grid = balanced(plan.shape.grid, device.sm_count * kPersistentTilesPerSm);
+  plan.shape.shared_bytes = std::max(plan.shape.shared_bytes, partial_bytes);
   return plan;
 }
 

@@ -77,12 +77,12 @@ struct PersistentThread {
   static constexpr int usual_packs(int width) { return width == 8 ? 3 : 4; }
 
   constexpr int per_sm() const { return width * packs > 16 || ragged ? 384 : packs == 1 ? 768 : 512; }
-  constexpr int stages() const { return packs == 1 ? 5 : packs == 2 ? 4 : 3; }
   constexpr int scalars() const { return ragged ? 6 : 2; }
   constexpr int scalar_bytes() const { return width == 2 ? 8 : 4; }
   constexpr int stage_bytes() const { return 2 * packs * 16 + scalars() * scalar_bytes(); }
 };
 
+constexpr int kMostRowStages = 3;
 constexpr int kPersistentTilesPerSm = 6;
 
 // A grid that fills the card once, whose teams walk down the rows and keep their columns.

@@ -166,6 +166,7 @@ Plan plan_forward(const Problem& problem, const DeviceLimits& device, int rank) 
 }
 
 bool is_worth_padding(int64_t rows, int64_t depth, int64_t columns, DType dtype, bool allow_tf32) {
+  // The two copies take 4 us. At 256 x 1023 x 1001 they halve cuBLAS's 22.
   constexpr double kFewestProducts = 1 << 27;
   constexpr int kShortestSide = 64;  // each copied element must serve this many products
   const bool tensor_cores = size_of(dtype) == 2 || (dtype == DType::Float32 && allow_tf32);

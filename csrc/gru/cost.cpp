@@ -1,6 +1,7 @@
 // Times are in microseconds. Most come from a least-squares fit to some 3,800 plans for 100 problems on an
-// H100, and the warp strategy's, kWide, kWideAndHeavy and kTranspose are estimates. No other card was timed.
-// Moving the inputs and outputs costs every plan the same, and is left out.
+// H100, and the warp strategy's, kWide, kWideAndHeavy and kTranspose are estimates, and the one-step kernels'
+// are read off a few dozen timings. No other card was timed. Moving the inputs and outputs costs every plan
+// the same, and is left out.
 #include "gru/cost.h"
 
 #include "common/tile_shape.h"

@@ -171,12 +171,7 @@ std::optional<StepKernel> plan_single_step(const Layer& layer, const DeviceLimit
   if (batch <= kDotRows || dots_beat_tiles(layer, has_wgmma, device)) return StepKernel::Dots;
   if (has_wgmma) return StepKernel::Wgmma;
 
-  // Past this, about 50 us, launches no longer count and cuBLAS's tensor-core GEMMs are twice as fast.
-  constexpr double kMostProductsPerSm = 40e6;
   const bool tensor_cores = uses_tensor_cores(layer.dtype, layer.allow_tf32, device);
-  if (tensor_cores &&
-      3.0 * batch * layer.hidden * (layer.input_size + layer.hidden) > kMostProductsPerSm * device.sm_count)
-    return std::nullopt;
   if (!tensor_cores && size_of(layer.dtype) == 2) return std::nullopt;  // before 8.0 only cuBLAS has them
 
   constexpr StepTile kLarge = step_tile(true);

@@ -3,12 +3,16 @@
 // A team walks along the rows, and each of its threads keeps its columns. The next rows wait in shared
 // memory, in slots that only their own thread touches: the row reduction is the only synchronisation. At the
 // end each team writes one partial row for `fold`. With few rows, further blocks add up the columns instead.
-// Any length: past the card's shared memory the kernel runs twice.
+// A row is held by part of a warp, a block, a cluster or a cooperative grid; past that the kernel runs twice.
 #include "common/row_launch.cuh"
 #include "layer_norm/row_ring.cuh"
 
 namespace paddle_ops::layer_norm {
 namespace {
+
+// With more rows in flight the SMs nearest to memory run ahead, and the others finish alone: up to 10%
+// slower.
+constexpr int kStages = 2;
 
 struct KernelParams : BackwardParams {
   int64_t row_blocks;  // any after these add up columns
@@ -43,7 +47,7 @@ __device__ void add_up_column(const BackwardParams& params, int column) {
 }
 
 template <class In, class Parameter, class Out, class Slice, class Real = Accumulator<In>,
-          class Ring = RowRing<In, Out, Slice>>
+          class Ring = RowRing<In, Out, Slice, kStages>>
 __global__ void __launch_bounds__(Ring::kThread.per_sm(), 1)
     backward_persistent(KernelParams params, RowPlan plan, Summaries<GradientSums<Real>> summaries) {
   if (blockIdx.x >= params.row_blocks) {
@@ -70,7 +74,7 @@ __global__ void __launch_bounds__(Ring::kThread.per_sm(), 1)
 // A row's sums take longer to go round the card than the row takes to load. So the blocks measure and post
 // one row ahead of the row that they finish.
 template <class In, class Parameter, class Out, class Slice, class Real = Accumulator<In>,
-          class Ring = RowRing<In, Out, Slice>>
+          class Ring = RowRing<In, Out, Slice, kMostRowStages>>
 __global__ void __launch_bounds__(Ring::kThread.per_sm(), 1)
     backward_grid(KernelParams params, RowPlan plan, Summaries<GradientSums<Real>> summaries) {
   Slice slice(plan);

@@ -7,11 +7,11 @@
 
 namespace paddle_ops::layer_norm {
 
-template <class In, class Out, class Slice, class Real = Accumulator<In>>
+template <class In, class Out, class Slice, int kStageCount, class Real = Accumulator<In>>
 class RowRing {
  public:
   static constexpr PersistentThread kThread{Slice::kWidth, Slice::kPacks, Slice::kRagged};
-  static constexpr int kStages = kThread.stages();
+  static constexpr int kStages = kStageCount;
 
   __device__ RowRing(const BackwardParams& params, const Slice& first, int64_t row_step)
       : params_(params),
