@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -59,10 +60,16 @@ def eager_microseconds(calls: Sequence[Call]) -> list[float]:
         return (time.perf_counter() - start) / count
 
     once = [min(loop(call, 1), loop(call, 1)) for call in calls]
-    counts = [max(1, min(200, int(SECONDS_PER_FIGURE / 4 / seconds))) for seconds in once]
     turns = 3 if max(once) > SECONDS_PER_FIGURE / 20 else 9
-    times = [[loop(*pair) for pair in zip(calls, counts, strict=True)] for _ in range(turns)]
-    return [statistics.median(column) * 1e6 for column in zip(*times, strict=True)]
+    times: list[list[float]] = [[] for _ in calls]
+    for _ in range(turns):
+        # In a new order each time, and after one call, so that nobody always pays for the one before.
+        for index in random.sample(range(len(calls)), len(calls)):
+            calls[index]()
+            times[index].append(
+                loop(calls[index], max(1, min(200, int(SECONDS_PER_FIGURE / 2 / once[index]))))
+            )
+    return [statistics.median(each) * 1e6 for each in times]
 
 
 def floor_microseconds(moved_bytes: int) -> float:

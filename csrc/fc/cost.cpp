@@ -27,8 +27,7 @@ class Estimator {
         odd_output_(problem.columns() * size_of(problem.dtype) % kPackBytes) {}
 
   float skinny(const Plan& plan) const {
-    constexpr float kLatency = 1.6, kPerDepthWarp = 0.025, kSplit = 0.77, kGather = 1.1, kSharedSm = 0.75,
-                    kMemoryShortfall = 1.1;
+    constexpr float kLatency = 1.7, kSplit = 0.77, kGather = 1.1, kSharedSm = 0.75, kMemoryShortfall = 1.1;
     const bool mirrored = plan.strategy == Strategy::FewColumns;
     const float rows = std::min<float>(mirrored ? n_ : m_, plan.tile_rows);
     const bool odd_tall = mirrored ? odd_input_ : odd_weight_;
@@ -38,8 +37,7 @@ class Estimator {
     const float block =
         step * plan.steps / plan.depth_warps + rows * plan.tile_columns / 1024 * (mirrored ? 1.1f : 0.5f);
     const int64_t per_sm = ceil_div(plan.shape.grid, device_.sm_count);
-    return kLatency + kPerDepthWarp * plan.depth_warps + (plan.splits > 1) * kSplit +
-           (odd_tall || gathers) * kGather +
+    return kLatency + (plan.splits > 1) * kSplit + (odd_tall || gathers) * kGather +
            overlapped(memory() * kMemoryShortfall, block * (per_sm > 1 ? per_sm * kSharedSm : 1));
   }
 

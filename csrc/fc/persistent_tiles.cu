@@ -19,13 +19,14 @@ struct Corner {
 };
 
 // Tiles are counted down bands of a few rows, so that those in progress share their operands in L2.
-__device__ Corner locate(const Plan& plan, unsigned tile) {
+__device__ Corner locate(const Problem& problem, const TileOperands& operands, const Plan& plan,
+                         unsigned tile) {
   const unsigned strip = tile / kBandRows, band = plan.by_column_tiles.divide(strip),
                  first = band * kBandRows;
   const unsigned within = tile - first * unsigned(plan.column_tiles), height = plan.row_tiles - first;
   const unsigned column = height >= kBandRows ? within / kBandRows : plan.by_last_band.divide(within);
-  return {int((first + within - column * min(height, unsigned(kBandRows))) * kRows),
-          int(column * plan.tile_columns)};
+  const unsigned row = first + within - column * min(height, unsigned(kBandRows));
+  return {operands.first_row(problem, row * kRows), int(column * plan.tile_columns)};
 }
 
 // A consumer's share of a tile's bias: a warp holds all of it, two neighbours of each box to a lane.
@@ -123,13 +124,13 @@ __global__ void __launch_bounds__(persistent_threads(kBoxes), 1)
 
   if (pipeline.is_producer()) {
     for (unsigned tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
-      const Corner corner = locate(plan, tile);
+      const Corner corner = locate(params.problem, operands, plan, tile);
       operands.feed(pipeline, corner.row, corner.column, 0, plan.steps);
     }
   }
   for (unsigned tile = blockIdx.x; tile < tiles && pipeline.warp() != kConsumers / kWarpSize;
        tile += gridDim.x) {
-    const Corner corner = locate(plan, tile);
+    const Corner corner = locate(params.problem, operands, plan, tile);
     const bool is_last = tile + gridDim.x >= tiles;
     if (pipeline.is_consumer()) {
       const Bias<T, kBoxes> bias(params, corner.column);

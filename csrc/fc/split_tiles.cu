@@ -16,7 +16,7 @@ __global__ void __launch_bounds__((kGroups + 1) * kWarpgroupThreads)
   constexpr int kRows = kGroups * kBoxRows, kColumns = kBoxes * kBoxRows, kStride = sums_stride(kColumns);
   const Problem& problem = params.problem;
   const auto [row_tile, column_tile, split] = BlockPlace(plan);
-  const int row = row_tile * kRows, column = column_tile * kColumns;
+  const int row = operands.first_row(problem, row_tile * kRows), column = column_tile * kColumns;
   const int rows = min(kRows, int(problem.rows()) - row),
             columns = min(kColumns, int(problem.columns()) - column);
   const int first_step = split * plan.steps;

@@ -19,6 +19,12 @@ struct TileOperands {
     weight = make_tensor_map({stored.data, stored.columns, stored.rows, stored.stride}, problem.dtype);
   }
 
+  // The last tile moves back to end with the input, and so writes a few rows again, with the same bits. A box
+  // that is mostly outside its array loads so slowly that 129 rows took a third longer than 256.
+  __device__ int first_row(const Problem& problem, int nominal) const {
+    return min(nominal, int(problem.rows()) - input_rows);
+  }
+
   template <bool kDepthMajor>
   __device__ Box weight_box(int k, int column) const {
     return kDepthMajor ? Box{&weight, k, column} : Box{&weight, column, k};
