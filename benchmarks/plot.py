@@ -57,7 +57,7 @@ def main() -> None:
         axes.set_xscale("log", base=2)
         axes.set_title(f"{op}, {pass_name}, {FEW_ROWS if few else 'many'} rows", fontsize=10)
         axes.grid(alpha=0.3)
-    grid[1, 0].legend()
+    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=len(STYLES))
     figure.supxlabel("width, in bfloat16")
     figure.supylabel("TB/s")
     figure.savefig(arguments.image, dpi=90)
