@@ -33,8 +33,11 @@ def randn(*shape: int, dtype: torch.dtype) -> Tensor:
     return torch.randn(shape, device="cuda", dtype=dtype)
 
 
+ROW_TENSORS_MOVED = {"forward": 2, "forward+backward": 5}
+
+
 def row_passes(tensor_bytes: int) -> dict[str, int | None]:
-    return {"forward": 2 * tensor_bytes, "forward+backward": 5 * tensor_bytes}
+    return {name: tensors * tensor_bytes for name, tensors in ROW_TENSORS_MOVED.items()}
 
 
 def compiled(function: Function) -> Function:

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from matplotlib import pyplot
 
+from benchmarks.case import ROW_TENSORS_MOVED
 from benchmarks.widths import FEW_ROWS
 
 OPS = ["softmax", "layer_norm"]
-TENSORS_MOVED = {"forward": 2, "forward+backward": 5}
 STYLES = {
     "floor": {"color": "0.6", "linestyle": "--"},
     "paddle_ops": {"color": "C3", "linewidth": 2.5},
@@ -32,7 +32,7 @@ def read_curves(paths: list[Path]) -> Curves:
             shape = re.match(r"(\d+)x(\d+),", row["case"])
             if shape and row["op"].endswith("_sweep") and row["device_us"]:
                 rows, width = map(int, shape.groups())
-                moved_bytes = TENSORS_MOVED[row["pass"]] * rows * width * 2
+                moved_bytes = ROW_TENSORS_MOVED[row["pass"]] * rows * width * 2
                 key = row["op"].removesuffix("_sweep"), row["pass"], rows == FEW_ROWS, row["contender"]
                 curves[key].append((width, moved_bytes / float(row["device_us"]) / 1e6))
     return curves
@@ -49,7 +49,7 @@ def main() -> None:
 
     figure, grid = pyplot.subplots(2, 4, figsize=(14, 6.5), sharex=True, sharey="row", layout="constrained")
     for axes, (few, op, pass_name) in zip(
-        grid.flat, itertools.product([False, True], OPS, TENSORS_MOVED), strict=True
+        grid.flat, itertools.product([False, True], OPS, ROW_TENSORS_MOVED), strict=True
     ):
         for contender, style in STYLES.items():
             if points := curves[op, pass_name, few, contender]:
