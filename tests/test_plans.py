@@ -101,6 +101,10 @@ def test_every_fc_plan_fits(card, transposed):
         assert len(own) == len(ranked) - 1
         for plan in own:
             assert_launchable(plan["shape"], card)
+            if plan["strategy"] == "dots":
+                assert min(m, n) == 1
+                assert plan["shape"].grid * plan["shape"].block >= m * n * plan["lanes"]
+                continue
             rows, columns = (n, m) if plan["strategy"] == "few_columns" else (m, n)
             assert plan["row_tiles"] * plan["tile_rows"] >= rows
             assert plan["column_tiles"] * plan["tile_columns"] >= columns
@@ -114,9 +118,10 @@ def test_every_fc_plan_fits(card, transposed):
 @pytest.mark.parametrize(
     ("name", "shape", "dtype", "strategies"),
     [
-        ("A100", (1, 4096, 4096), torch.bfloat16, {"few_rows"}),
+        ("A100", (4, 4096, 4096), torch.bfloat16, {"few_rows"}),
         ("T4", (8, 2048, 1000), torch.float32, {"few_rows"}),
-        ("H100", (65536, 256, 1), torch.float32, {"few_columns"}),
+        ("H100", (65536, 256, 1), torch.float32, {"dots", "few_columns"}),
+        ("T4", (65536, 256, 1), torch.float16, {"dots"}),
         ("H100", (32, 4096, 4096), torch.bfloat16, {"few_rows", "split_tiles"}),
         ("H100", (4096, 768, 3072), torch.bfloat16, {"persistent_tiles"}),
         ("H100", (4096, 768, 3072), torch.float32, {"gemm"}),

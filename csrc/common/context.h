@@ -31,9 +31,10 @@ class Context {
 
   // Uninitialised device memory, aligned to 256 bytes, which lives as long as the context or a ScratchScope.
   virtual void* scratch(size_t bytes) = 0;
+  // Null makes each GEMM zero its result instead, for the sanitizer tools that cannot follow cuBLAS.
   virtual cublasLtContext* blas() = 0;
-  // Told of every launch, for `explain`.
-  virtual void launched(const char* kernel, const LaunchShape& shape) = 0;
+  // Told of every launch, for `explain`. cuBLAS's kernels are null.
+  virtual void launched(const char* name, const void* kernel, const LaunchShape& shape) = 0;
 
   void zero(void* data, size_t bytes);
 

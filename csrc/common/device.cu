@@ -19,7 +19,8 @@ __global__ void probe() {}
 cudaFuncAttributes inspect_probe(int card) {
   cudaFuncAttributes attributes;
   const cudaError_t status = cudaFuncGetAttributes(&attributes, probe);
-  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction ||
+      status == cudaErrorUnsupportedPtxVersion || status == cudaErrorJitCompilationDisabled) {
     cudaGetLastError();
     const std::string name = std::to_string(card / 10) + "." + std::to_string(card % 10);
     throw std::runtime_error("paddle_ops has no kernels for compute capability " + name +

@@ -19,7 +19,12 @@ struct DeviceLimits {
   // By cluster size: how many clusters run at once when each block fills an SM.
   std::array<int, kMaxClusterSize + 1> resident_clusters;
   bool built_for_sm90a = false;
-  int index = 0;  // tells cards apart in `remembered` plans
+  int index = 0;
+
+  // Tells cards apart in `remembered` plans.
+  int64_t key() const {
+    return ((int64_t(shared_per_block) << 12 | sm_count) << 12 | capability) << 12 | index;
+  }
 
   // No later card has wgmma, and plain sm_90 code cannot use it.
   bool has_wgmma() const { return built_for_sm90a && capability == kClusterCapability; }

@@ -50,6 +50,16 @@ void describe(cublasLtMatrixLayoutOpaque_t& layout, const Matrix& matrix, DType 
                                          &matrix.batch_stride, sizeof matrix.batch_stride));
 }
 
+void zero(Context& context, const Matrix& result, const GemmOptions& options) {
+  const DType type = options.wide_result ? accumulator_of(options.dtype) : options.dtype;
+  for (int batch = 0; batch < options.batches && !options.accumulate; ++batch) {
+    void* first = advance(const_cast<void*>(result.data), type, batch * result.batch_stride);
+    paddle_ops::check(cudaMemset2DAsync(first, result.stride * size_of(type), 0,
+                                        result.columns * size_of(type), result.rows, context.stream),
+                      "memset");
+  }
+}
+
 }  // namespace
 
 // Computes result^T = b^T @ a^T, so `first` is b and `second` is a.
@@ -58,7 +68,7 @@ struct Gemm::Call {
   cublasLtHandle_t handle;
   GemmOptions options;
   const void *first, *second;
-  void* result;
+  Matrix result;
   cublasLtMatmulDescOpaque_t operation;
   cublasLtMatrixLayoutOpaque_t first_layout, second_layout, result_layout;
   std::optional<cublasLtMatmulHeuristicResult_t> choice;
@@ -67,8 +77,9 @@ struct Gemm::Call {
 
 Gemm::Gemm(Context& context, const Matrix& a, const Matrix& b, const Matrix& result,
            const GemmOptions& options)
-    : call_(new Call{context, context.blas(), options, b.data, a.data, const_cast<void*>(result.data)}) {
+    : call_(new Call{context, context.blas(), options, b.data, a.data, result}) {
   Call& call = *call_;
+  if (!call.handle) return;
   const DType result_type = options.wide_result ? accumulator_of(options.dtype) : options.dtype;
   describe(call.first_layout, b, options.dtype, options.batches);
   describe(call.second_layout, a, options.dtype, options.batches);
@@ -135,20 +146,22 @@ Gemm::Gemm(Context& context, const Matrix& a, const Matrix& b, const Matrix& res
 
 Gemm::~Gemm() = default;
 
-bool Gemm::supported() const { return call_->choice.has_value(); }
+bool Gemm::supported() const { return call_->choice || !call_->handle; }
 
 void Gemm::run() const {
   Call& call = *call_;
+  if (!call.handle) return zero(call.context, call.result, call.options);
   if (!supported()) check(CUBLAS_STATUS_NOT_SUPPORTED);
+  void* result = const_cast<void*>(call.result.data);
   const auto run_with = [&](auto one) {
     const decltype(one) beta = call.options.accumulate;
     check(cublasLtMatmul(call.handle, &call.operation, &one, call.first, &call.first_layout, call.second,
-                         &call.second_layout, &beta, call.result, &call.result_layout, call.result,
-                         &call.result_layout, &call.choice->algo, call.workspace, call.choice->workspaceSize,
+                         &call.second_layout, &beta, result, &call.result_layout, result, &call.result_layout,
+                         &call.choice->algo, call.workspace, call.choice->workspaceSize,
                          call.context.stream));
   };
   call.options.dtype == DType::Float64 ? run_with(1.0) : run_with(1.0f);
-  call.context.launched("cublas_gemm", {});
+  call.context.launched("cublas_gemm", nullptr, {});
 }
 
 void multiply(Context& context, const Matrix& a, const Matrix& b, const Matrix& result,
@@ -156,11 +169,7 @@ void multiply(Context& context, const Matrix& a, const Matrix& b, const Matrix& 
   if (result.rows == 0 || result.columns == 0) return;
   const ScratchScope workspace(context);
   if (a.columns > 0) return Gemm(context, a, b, result, options).run();
-  if (options.accumulate) return;
-  const int size = size_of(options.wide_result ? accumulator_of(options.dtype) : options.dtype);
-  check(cudaMemset2DAsync(const_cast<void*>(result.data), result.stride * size, 0, result.columns * size,
-                          result.rows, context.stream),
-        "memset");
+  zero(context, result, options);
 }
 
 }  // namespace paddle_ops

@@ -75,7 +75,7 @@ void launch_untyped(Context& context, const char* name, const void* kernel, cons
     throw NotResident(name);
   }
   check(status, name);
-  context.launched(name, shape);
+  context.launched(name, kernel, shape);
 }
 
 void Context::zero(void* data, size_t bytes) { check(cudaMemsetAsync(data, 0, bytes, stream), "memset"); }

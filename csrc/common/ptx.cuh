@@ -20,6 +20,13 @@
 #define PADDLE_OPS_SM90_ASM(...) __trap()
 #endif
 
+// A kernel's parameter that may be indexed or pointed to without a copy for each thread.
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 700
+#define PADDLE_OPS_IN_PLACE const __grid_constant__
+#else
+#define PADDLE_OPS_IN_PLACE const
+#endif
+
 namespace paddle_ops {
 
 constexpr unsigned kAllLanes = 0xffffffff;
@@ -46,16 +53,6 @@ __device__ inline void await_previous_kernel() {
 __device__ inline void prefetch_to_l2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
-
-// A barrier for some of a block's threads, of which some may only announce themselves.
-struct NamedBarrier {
-  int number, threads;  // number 0 belongs to __syncthreads
-
-  __device__ void arrive() const {
-    asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
-  }
-  __device__ void sync() const { asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory"); }
-};
 
 __device__ inline char* dynamic_shared() {
   extern __shared__ __align__(128) uint4 memory[];  // copies that straddle a line take twice the requests
@@ -194,6 +191,13 @@ class Mailbox {
     PADDLE_OPS_SM90_ASM("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
                         "r"(arrivals) : "memory");
     PADDLE_OPS_SM90_ASM("fence.mbarrier_init.release.cluster;" :: : "memory");
+  }
+
+  // By the whole block. A real loop: where the compiler predicates this, the sanitizer sees every thread
+  // write.
+  __device__ static void open_all(Mailbox* mailboxes, int count, int arrivals = 1) {
+#pragma unroll 1
+    for (int i = threadIdx.x; i < count; i += blockDim.x) mailboxes[i].open(arrivals);
   }
 
   // By one thread, once a delivery, before or after its bytes arrive.

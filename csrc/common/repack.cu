@@ -18,14 +18,15 @@ struct Jobs {
 };
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) repack(const __grid_constant__ Jobs all) {
+__global__ void __launch_bounds__(kThreads) repack(PADDLE_OPS_IN_PLACE Jobs all) {
   int index = 0;
   while (blockIdx.x >= all.first_block[index + 1]) ++index;
   const Repacker::Job& job = all.jobs[index];
   const int64_t thread = (blockIdx.x - all.first_block[index]) * kThreads + threadIdx.x;
   const int64_t spacing = ceil_div(job.sizes[2], kInFlight), run = thread / spacing,
                 first = thread - run * spacing;
-  const int64_t outer = run / job.sizes[1], middle = run - outer * job.sizes[1];
+  const int64_t outer = run / job.sizes[1], row = run - outer * job.sizes[1];
+  const int64_t middle = job.repeats_last_row ? min(row, job.source_sizes[1] - 1) : row;
   await_previous_kernel();
   if (outer >= job.sizes[0]) return;
 
@@ -71,10 +72,12 @@ void Repacker::repeat(const void* row, void* destination, int64_t rows, int64_t 
   jobs_.at(count_++) = {row, destination, {1, rows, columns}, {0, 0, 1}, {1, rows, columns}};
 }
 
-const void* Repacker::resized(const void* source, const Extents& from, const Extents& to) {
+const void* Repacker::resized(const void* source, const Extents& from, const Extents& to,
+                              bool repeats_last_row) {
   if (!source || from == to) return source;
   void* destination = allocate(to);
   resize(source, from, destination, to);
+  if (destination) jobs_[count_ - 1].repeats_last_row = repeats_last_row;
   return destination;
 }
 

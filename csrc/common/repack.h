@@ -17,6 +17,7 @@ class Repacker {
     const void* source;
     void* destination;  // contiguous
     Extents source_sizes, source_strides, sizes;
+    bool repeats_last_row = false;  // along the middle axis, in place of zeros
   };
 
   static constexpr int kMaxJobs = 16;
@@ -30,7 +31,8 @@ class Repacker {
   void repeat(const void* row, void* destination, int64_t rows, int64_t columns);
 
   // These return scratch memory, or null for null. `resized` returns the source if it already has the sizes.
-  const void* resized(const void* source, const Extents& from, const Extents& to);
+  const void* resized(const void* source, const Extents& from, const Extents& to,
+                      bool repeats_last_row = false);
   const void* transposed(const void* source, const Extents& from);  // swaps the last two axes
   // The matrix with these sizes, and with rows or columns that start on packs. Copied only if need be.
   Matrix padded(const Matrix& matrix, int64_t rows, int64_t columns);

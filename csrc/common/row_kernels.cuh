@@ -11,6 +11,20 @@
 
 namespace paddle_ops {
 
+// Most of a Pass whose params name one `input` and an `output`.
+template <class PassParams, class In, class Out>
+struct UnaryPass {
+  using Params = PassParams;
+  using Input = In;
+  using Output = Out;
+  static constexpr int kValuesPerPack = kPackWidth<In, Out>;
+
+  __device__ static std::array<const In*, 1> inputs(const Params& params) {
+    return {static_cast<const In*>(params.input)};
+  }
+  __device__ static Out* output(const Params& params) { return static_cast<Out*>(params.output); }
+};
+
 template <class Pass, class Slice, bool kWalks>
 __global__ void __launch_bounds__(kMaxRowThreads)
     rows(typename Pass::Params params, RowPlan plan, Summaries<typename Pass::Summary> summaries) {
@@ -19,6 +33,8 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   do {
     // Pinned, or the compiler would keep every part's addresses from row to row, and spill.
     const Slice slice(plan, rows_before, kWalks ? pin(threadIdx.x) : threadIdx.x);
+    // Of two inputs, the first is a gradient that the kernel before has just left in L2.
+    if (!kWalks && blockIdx.x < plan.first_wave) slice.prefetch(Pass::inputs(params).back());
     if (rows_before == 0) await_previous_kernel();
     if (kWalks && !slice.exists()) return;
     typename Pass::Thread<Slice>(params, slice)(slice, team, Pass::inputs(params), Pass::output(params));

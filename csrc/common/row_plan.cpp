@@ -77,7 +77,8 @@ RowPlan lay_out(const RowShape& matrix, int packs, int64_t slices, int block_thr
                     .block = lanes * rows_per_block,
                     .cluster = strategy == RowStrategy::Cluster ? int(slices) : 1},
           .by_slices = Divisor(slices),
-          .by_lanes = Divisor(lanes)};
+          .by_lanes = Divisor(lanes),
+          .first_wave = device.sm_count * (kMaxRowThreads / (lanes * rows_per_block))};
 }
 
 // The fewest teams that take no more rounds than `most` would.
@@ -249,8 +250,9 @@ RowPlan plan_rows(const RowShape& matrix, const RowLoad& load, const DeviceLimit
   if (!few && slices_at(4, kBlockThreads) == 1) {
     return with(tightest_packs(row_packs, 2, 4, 1, std::max(kMinLanes, min_lanes(matrix))), kMaxRowThreads);
   }
-  if (!few && slices_at(4, kMaxLoneBlockThreads) == 1) return with(4, kMaxLoneBlockThreads);
-  if (!few && slices_at(most_packs, kMaxLoneBlockThreads) == 1) return with(most_packs, kMaxLoneBlockThreads);
+  for (int packs : {4, most_packs}) {
+    if (!few && slices_at(packs, kMaxLoneBlockThreads) == 1) return with(packs, kMaxLoneBlockThreads);
+  }
 
   for (int threads = few ? kBlockThreads : kMinBlockThreads; threads <= kMaxRowThreads; threads *= 2) {
     for (int packs = few ? 2 : most_packs; packs <= most_packs; packs *= 2) {

@@ -37,9 +37,12 @@ struct RowPlan {
   int slices;
   int slice_packs, last_slice_packs;
   int rows_per_block;  // at once
-  int tile_rows;       // a multiple of that, under RowStrategy::Tile
+  int tile_rows;       // of a block in all, under RowStrategy::Tile
   LaunchShape shape;
   Divisor by_slices, by_lanes, by_inner;
+  // The blocks that fill the card once. They may start while the kernel before still runs, and then ask L2
+  // for their rows: 5% off 8,192 rows of 768, and 20% off 2,048.
+  int first_wave;
   // Starts from the last row. What the previous kernel touched last is still in L2.
   bool reversed = false;
 

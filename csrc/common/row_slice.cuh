@@ -102,6 +102,14 @@ class RowSlice {
     return tensor + offset_ + distance(part, element);
   }
 
+  template <class T>
+  __device__ void prefetch(const T* tensor) const {
+#pragma unroll
+    for (int part = 0; part < kPacks; ++part) {
+      if (holds(part)) prefetch_to_l2(at(tensor, part));
+    }
+  }
+
   // Issues every load, and looks at none. What the thread does not hold becomes `fill`.
   template <class T>
   __device__ Parts<T> load(const T* tensor, Accumulator<T> fill) const {

@@ -105,7 +105,7 @@ class RowTeam : public ThreadGroup {
   __device__ RowTeam(const RowPlan& plan, const Summaries<Summary>& summaries)
       : ThreadGroup(plan.lanes, plan.by_lanes.divide(threadIdx.x)), plan_(plan), summaries_(summaries) {
     if (plan.strategy != RowStrategy::Cluster) return;
-    if (threadIdx.x < 2) inbox().mailboxes[threadIdx.x].open();
+    Mailbox::open_all(inbox().mailboxes, 2);
     cluster_arrive();  // awaited before the first send, with the row's loads in between
   }
 

@@ -36,7 +36,7 @@ __device__ inline bool is_elected() {
 }
 
 struct Box {
-  const CUtensorMap* map;  // a __grid_constant__ parameter
+  const CUtensorMap* map;  // a PADDLE_OPS_IN_PLACE parameter
   int column, row, batch = 0;
 
   // The bytes are credited to `mailbox`.

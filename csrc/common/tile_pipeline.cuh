@@ -23,10 +23,8 @@ class TilePipeline {
         mailboxes_(uniform_shared(mailboxes())),
         warp_(uniform(threadIdx.x / kWarpSize)),
         stages_(stages) {
-    if (threadIdx.x < stages) {
-      filled(threadIdx.x).open();
-      emptied(threadIdx.x).open(kConsumers / kWarpSize);
-    }
+    Mailbox::open_all(&filled(0), stages);
+    Mailbox::open_all(&emptied(0), stages, kConsumers / kWarpSize);
     __syncthreads();
   }
 

@@ -1,5 +1,5 @@
-// Times are in microseconds, from a least-squares fit to every plan of some 140 problems on an H100. The plan
-// that comes first is on average 3% slower than the best. No other card was timed; they count as an H100 with
+// Times are in microseconds, from a least-squares fit to every plan of some 200 problems on an H100. The plan
+// that comes first is on average 2% slower than the best. No other card was timed; they count as an H100 with
 // their number of SMs.
 #include "fc/cost.h"
 
@@ -26,6 +26,14 @@ class Estimator {
         odd_weight_(!problem.weight.starts_on_packs(problem.dtype)),
         odd_output_(problem.columns() * size_of(problem.dtype) % kPackBytes) {}
 
+  float dots(const Plan& plan) const {
+    constexpr float kLatency = 1.2, kEachStep = 0.05;
+    const bool in_packs = DotOperands(problem_).width > 1;
+    const float waves = std::max(1.f, float(plan.shape.grid) / (kDotBlocksPerSm * device_.sm_count));
+    return kLatency + kEachStep * plan.steps +
+           overlapped(memory() * (in_packs ? 1 : 1.5f), 0.55f * plan.steps * waves);
+  }
+
   float skinny(const Plan& plan) const {
     constexpr float kLatency = 1.7, kSplit = 0.77, kGather = 1.1, kSharedSm = 0.75, kMemoryShortfall = 1.1;
     const bool mirrored = plan.strategy == Strategy::FewColumns;
@@ -42,25 +50,27 @@ class Estimator {
   }
 
   float split_tiles(const Plan& plan) const {
-    constexpr float kLatency = 0.71, kSplit = 0.69, kSharedSm = 0.79;
+    constexpr float kLatency = 1.5, kSplit = 0.21, kSharedSm = 0.65, kRoundTrip = 0.85;
     const float boxes = plan.tile_columns / kBoxRows, groups = plan.tile_rows / kBoxRows,
                 rows = std::min<float>(m_, plan.tile_rows) / kBoxRows;
-    const float products =
-        plan.steps * overlapped(0.2f + 0.028f * boxes * groups, through_l2(plan, rows + boxes));
-    const float finish = boxes * (0.17f + rows);
+    const float refill = plan.steps > plan.stages ? kRoundTrip / plan.stages : 0;
+    const float products = plan.steps * overlapped(0.024f + 0.028f * boxes * groups + refill,
+                                                   0.1f * through_l2(plan, rows + boxes));
+    const float finish = boxes * (0.084f + rows * (plan.splits > 1 ? 1.14f : 0.92f));
     const int64_t later = ceil_div(plan.shape.grid, usable_sms(plan.splits, device_)) - 1;
     return kLatency + (plan.splits > 1) * kSplit +
            overlapped(memory(), products + later * (products * kSharedSm + finish)) + finish + padding();
   }
 
   float persistent_tiles(const Plan& plan) const {
-    constexpr float kLatency = 1.6, kWithEveryWarp = 0.51;
+    constexpr float kLatency = 1.8, kWithEveryWarp = 0.41;
     const float boxes = plan.tile_columns / kBoxRows, rows = std::min<float>(m_, plan.tile_rows) / kBoxRows;
     const float products =
-        plan.steps * overlapped(0.051f + 0.13f * boxes, through_l2(plan, rows + boxes)) + 0.22f * boxes;
+        plan.steps * overlapped(0.027f + 0.13f * boxes, 0.087f * through_l2(plan, rows + boxes)) +
+        0.34f * boxes;
     const bool is_costly =
         problem_.activation != Activation::Identity && problem_.activation != Activation::Relu;
-    const float finish = rows * boxes * (0.5f + 0.33f * is_costly + 0.65f * odd_output_);
+    const float finish = rows * boxes * (0.5f + 0.3f * is_costly + 0.55f * odd_output_);
     const int64_t later = ceil_div(plan.row_tiles * plan.column_tiles, plan.shape.grid) - 1;
     return kLatency + overlapped(memory(), products + later * overlapped(products, finish)) +
            kWithEveryWarp * finish + padding();
@@ -68,7 +78,7 @@ class Estimator {
 
   // cuBLAS's times scatter by 15% about this, so it is 10% above their middle.
   float gemm() const {
-    constexpr float kUnaligned = 3.4, kEpilogue = 1.2, kEpilogueMegabyte = 0.56;
+    constexpr float kUnaligned = 3.4, kEpilogue = 1.5, kEpilogueMegabyte = 0.56;
     const bool odd = odd_input_ || odd_weight_ || odd_output_;
     const bool padded = odd && is_worth_padding(m_, k_, n_, problem_.dtype, problem_.allow_tf32);
     const float billions =
@@ -88,9 +98,9 @@ class Estimator {
   float memory() const {
     return (m_ * k_ + k_ * n_ + m_ * n_) * size_ / 3e6f * kFittedSms / device_.sm_count;
   }
-  // One step's boxes, for every busy SM.
+  // One step's boxes, by the share of the SMs that fetch them.
   float through_l2(const Plan& plan, float boxes) const {
-    return 0.097f * boxes * std::min(1.f, float(plan.shape.grid) / device_.sm_count);
+    return boxes * std::min(1.f, float(plan.shape.grid) / device_.sm_count);
   }
   float odd_megabytes() const { return (odd_input_ * m_ + odd_weight_ * n_) * k_ * size_ / 1e6f; }
   float padding() const { return odd_input_ || odd_weight_ ? 1.5f + kPaddedMegabyte * odd_megabytes() : 0; }
@@ -106,6 +116,7 @@ class Estimator {
 float estimate_microseconds(const Plan& plan, const Problem& problem, const DeviceLimits& device) {
   const Estimator estimator(problem, device);
   switch (plan.strategy) {
+    case Strategy::Dots: return estimator.dots(plan);
     case Strategy::SplitTiles: return estimator.split_tiles(plan);
     case Strategy::PersistentTiles: return estimator.persistent_tiles(plan);
     case Strategy::Gemm: return estimator.gemm();

@@ -7,14 +7,15 @@ namespace paddle_ops::fc {
 namespace {
 
 // result = a @ b + bias, for a contiguous result. The bias must join the sum before that is rounded, which
-// cuBLASLt's own epilogue does for aligned operands. It could apply relu too, but some of its kernels turn
-// NaN into 0.
+// cuBLASLt's own epilogue does in 16 bits only for aligned operands. It could apply relu too, but some of its
+// kernels turn NaN into 0.
 void multiply_and_add(Context& context, const Problem& problem, const Matrix& a, const Matrix& b,
                       const void* bias, void* result) {
   const Matrix sums{result, a.rows, b.columns, b.columns};
   GemmOptions options{problem.dtype, problem.allow_tf32};
   const auto packed = [&](const Matrix& matrix) { return matrix.moves_in_packs(problem.dtype); };
-  if (bias && a.columns > 0 && packed(a) && packed(b) && packed(sums)) {
+  const bool rounds_once = size_of(problem.dtype) > 2 || (packed(a) && packed(b) && packed(sums));
+  if (bias && a.columns > 0 && rounds_once) {
     const Gemm gemm(context, a, b, sums,
                     {.dtype = problem.dtype, .allow_tf32 = problem.allow_tf32, .bias = bias});
     if (gemm.supported()) return gemm.run();
@@ -62,6 +63,7 @@ void forward(Context& context, const ForwardParams& params) {
   const Problem& problem = params.problem;
   const Plan plan = plan_forward(problem, context.device, context.plan_rank);
   switch (plan.strategy) {
+    case Strategy::Dots: return run_dots(context, params, plan);
     case Strategy::FewRows:
     case Strategy::FewColumns: return run_skinny(context, params, plan);
     case Strategy::SplitTiles: return run_split_tiles(context, with_aligned_operands(context, params), plan);

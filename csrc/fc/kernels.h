@@ -4,6 +4,7 @@
 
 namespace paddle_ops::fc {
 
+void run_dots(Context& context, const ForwardParams& params, const Plan& plan);
 void run_skinny(Context& context, const ForwardParams& params, const Plan& plan);
 
 // The rows or columns of both matrices must start on packs.

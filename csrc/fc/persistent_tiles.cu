@@ -2,7 +2,7 @@
 //
 // One warp feeds a TilePipeline, and two warpgroups multiply. They add the bias, leave the preactivation in
 // shared memory, and start the next tile at once. Meanwhile the finishing warps activate and store it, so
-// the activation costs nothing but on the last tile, where all help. Two named barriers pass that memory
+// the activation costs nothing but on the last tile, where all help. Two mailboxes pass that memory
 // back and forth. Any sizes.
 #include "common/activation.cuh"
 #include "fc/kernels.h"
@@ -111,15 +111,16 @@ __device__ void finish_tile(const ForwardParams& params, const T* staged, Corner
 
 template <class T, int kBoxes, bool kDepthMajor>
 __global__ void __launch_bounds__(persistent_threads(kBoxes), 1)
-    persistent_tiles(const __grid_constant__ ForwardParams params,
-                     const __grid_constant__ TileOperands operands, const __grid_constant__ Plan plan) {
+    persistent_tiles(PADDLE_OPS_IN_PLACE ForwardParams params, PADDLE_OPS_IN_PLACE TileOperands operands,
+                     PADDLE_OPS_IN_PLACE Plan plan) {
   using Pipeline = TilePipeline<T, kGroups, kBoxes, kDepthMajor>;
   constexpr int kColumns = kBoxes * kBoxRows, kWorkers = persistent_threads(kBoxes) - kWarpSize;
   const unsigned tiles = plan.row_tiles * plan.column_tiles;
+  __shared__ Mailbox is_staged, is_finished;
+  if (threadIdx.x == 0) is_staged.open(kConsumers), is_finished.open(kWorkers - kConsumers);
   Pipeline pipeline(plan.stages);
   if (pipeline.is_producer()) prefetch_map(operands.input), prefetch_map(operands.weight);
   T* staged = reinterpret_cast<T*>(pipeline.memory_after());
-  const NamedBarrier is_staged{1, kWorkers}, is_finished{2, kWorkers};
   await_previous_kernel();
 
   if (pipeline.is_producer()) {
@@ -128,15 +129,15 @@ __global__ void __launch_bounds__(persistent_threads(kBoxes), 1)
       operands.feed(pipeline, corner.row, corner.column, 0, plan.steps);
     }
   }
-  for (unsigned tile = blockIdx.x; tile < tiles && pipeline.warp() != kConsumers / kWarpSize;
-       tile += gridDim.x) {
+  for (unsigned tile = blockIdx.x, round = 0; tile < tiles && pipeline.warp() != kConsumers / kWarpSize;
+       tile += gridDim.x, ++round) {
     const Corner corner = locate(params.problem, operands, plan, tile);
     const bool is_last = tile + gridDim.x >= tiles;
     if (pipeline.is_consumer()) {
       const Bias<T, kBoxes> bias(params, corner.column);
       typename Pipeline::Sums sums = {};
       pipeline.multiply(sums, plan.steps);
-      if (tile != blockIdx.x) is_finished.sync();
+      is_finished.receive(round - 1);  // in the first round, at once
       T* own = staged + pipeline.first_row() * sums_stride(kColumns) + pipeline.first_column();
 #pragma unroll
       for (int i = 0; i < kColumns / 8; ++i) {
@@ -146,12 +147,10 @@ __global__ void __launch_bounds__(persistent_threads(kBoxes), 1)
                        std::array{sums[i][2 * half] + pair[0], sums[i][2 * half + 1] + pair[1]});
         }
       }
-      if (!is_last) {
-        is_staged.arrive();
-        continue;
-      }
+      is_staged.arrive();
+      if (!is_last) continue;
     }
-    is_staged.sync();
+    is_staged.receive(round);
     const int worker =
         (threadIdx.x + kWorkers - kConsumers) % (kWorkers + kWarpSize);  // the finishers come first
     finish_tile<T, kColumns>(params, staged, corner, worker, is_last ? kWorkers : kWorkers - kConsumers);

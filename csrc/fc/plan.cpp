@@ -13,6 +13,8 @@ constexpr int64_t kMaxSize = 1 << 30;  // our kernels keep each size and stride 
 constexpr int kMostPrefetchedBytesPerSm = 64 << 10;
 // With this many stages in half an SM, the next launch can start in the other half.
 constexpr int kFewestStages = 4;
+// Of one warp in float32. A chain of 1,250 steps rounds more than twice as much as cuBLAS does for one row.
+constexpr int kMostFloatSteps = 512;
 constexpr int kStaticSharedBytes = 256;
 
 class Planner {
@@ -27,6 +29,7 @@ class Planner {
                                       problem_.input.stride, problem_.weight.stride});
     if (std::min({problem_.rows(), problem_.depth(), problem_.columns()}) == 0 || largest >= kMaxSize)
       return std::move(plans_);
+    if (problem_.rows() == 1 || problem_.columns() == 1) add_dots();
     const bool has_product = size == 4 || (size == 2 && device_.capability >= kMmaCapability);
     if (has_product && problem_.depth() * size >= 2 * kPackBytes) {
       constexpr int kMostSlim = 256;
@@ -48,8 +51,9 @@ class Planner {
  private:
   void add(Plan plan) {
     const int64_t weight_bytes = problem_.depth() * problem_.columns() * size_of(problem_.dtype);
-    plan.prefetches =
-        plan.strategy != Strategy::FewColumns && weight_bytes <= kMostPrefetchedBytesPerSm * device_.sm_count;
+    const bool streams_input =
+        plan.strategy == Strategy::FewColumns || (plan.strategy == Strategy::Dots && problem_.rows() > 1);
+    plan.prefetches = !streams_input && weight_bytes <= kMostPrefetchedBytesPerSm * device_.sm_count;
     plan.microseconds = estimate_microseconds(plan, problem_, device_);
     plans_.push_back(plan);
   }
@@ -77,10 +81,30 @@ class Planner {
     return plan.splits > 1 ? plan.splits * plan.owned_rows * plan.tile_columns * sizeof(float) : 0;
   }
 
+  void add_dots() {
+    const DotOperands operands(problem_);
+    if (!operands.lie_along_depth()) return;
+    const int64_t steps_of_one = ceil_div(problem_.depth(), operands.width * dot_loads(operands.width));
+    const int most_lanes = std::min<int64_t>(next_power_of_two(steps_of_one), kDotThreads);
+    for (int lanes = ceil_div(most_lanes, 2); lanes <= most_lanes; lanes *= 2) {
+      Plan plan{.strategy = Strategy::Dots,
+                .tile_rows = 1,
+                .tile_columns = kDotThreads / lanes,
+                .row_tiles = 1,
+                .column_tiles = ceil_div(operands.tall.rows, kDotThreads / lanes),
+                .steps = int(ceil_div(steps_of_one, lanes)),
+                .lanes = lanes};
+      plan.shape = {plan.column_tiles, kDotThreads};
+      add(plan);
+    }
+  }
+
   void add_skinny(Strategy strategy, int64_t slim, int64_t tall) {
     const int width = pack_width(problem_.dtype, problem_.dtype),
               steps = ceil_div(problem_.depth(), skinny_step_depth(width));
     for (int warps = 1; warps <= kSkinnyWarps && warps < 2 * steps; warps *= 2) {
+      if (problem_.dtype == DType::Float32 && steps > kMostFloatSteps * warps && warps < kSkinnyWarps)
+        continue;
       Plan plan{.strategy = strategy,
                 .tile_rows = kSkinnyTileRows * (slim > kSkinnyTileRows ? 2 : 1),
                 .tile_columns = kSkinnyWarps / warps * skinny_warp_columns(width),
@@ -153,6 +177,17 @@ class Planner {
 
 }  // namespace
 
+DotOperands::DotOperands(const Problem& problem) : tall(problem.weight.t()), vector(problem.input) {
+  if (problem.rows() > 1) std::swap(tall, vector);
+  for (Matrix* matrix : {&tall, &vector}) {
+    // The layout of a single row is only how far apart its elements are.
+    if (matrix->rows == 1 && (!matrix->transposed || matrix->stride == 1))
+      *matrix = {matrix->data, 1, matrix->columns, 0};
+  }
+  const bool in_packs = tall.moves_in_packs(problem.dtype) && vector.moves_in_packs(problem.dtype);
+  width = in_packs ? pack_width(problem.dtype, problem.dtype) : 1;
+}
+
 std::vector<Plan> list_plans(const Problem& problem, const DeviceLimits& device) {
   return Planner(problem, device).list();
 }
@@ -161,7 +196,7 @@ Plan plan_forward(const Problem& problem, const DeviceLimits& device, int rank) 
   const auto& [input, weight, dtype, activation, allow_tf32] = problem;
   return remembered({input.rows, input.columns, weight.columns, input.stride, weight.stride,
                      weight.transposed, is_aligned(input.data), is_aligned(weight.data), int(dtype),
-                     int(activation), allow_tf32, rank, device.index, device.capability},
+                     int(activation), allow_tf32, rank, device.key()},
                     [&] { return choose_plan(list_plans(problem, device), rank); });
 }
 
@@ -169,8 +204,7 @@ bool is_worth_padding(int64_t rows, int64_t depth, int64_t columns, DType dtype,
   // The two copies take 4 us. At 256 x 1023 x 1001 they halve cuBLAS's 22.
   constexpr double kFewestProducts = 1 << 27;
   constexpr int kShortestSide = 64;  // each copied element must serve this many products
-  const bool tensor_cores = size_of(dtype) == 2 || (dtype == DType::Float32 && allow_tf32);
-  return tensor_cores && std::min({rows, depth, columns}) >= kShortestSide &&
+  return suits_tensor_cores(dtype, allow_tf32) && std::min({rows, depth, columns}) >= kShortestSide &&
          double(rows) * depth * columns >= kFewestProducts;
 }
 

@@ -10,6 +10,7 @@
 namespace paddle_ops::fc {
 
 enum class Strategy {
+  Dots,             // one row or one column of the output: a few threads to each of its sums
   FewRows,          // the weight streams through registers, past a few rows of the input
   FewColumns,       // the mirror image: the input streams past a few columns of the weight
   SplitTiles,       // wgmma: a cluster to each tile of the output, which splits K
@@ -25,6 +26,7 @@ struct Plan {
   int splits = 1;   // blocks along K
   int steps;        // along K, of one block
   int depth_warps;  // skinny: warps along K; the others take further columns
+  int lanes;        // Dots: threads to a sum
   int stages;       // wgmma: of the pipeline
   int inbox_at;     // in shared memory, where the sums of a split arrive
   int owned_rows;   // of a tile, by each block of a split
@@ -35,13 +37,24 @@ struct Plan {
   float microseconds;  // estimated
 };
 
+// A thread of the dot kernel takes this many packs in a step, or single elements if rows are not whole packs.
+// Left to aim for more blocks, the compiler saves registers by waiting for each load in turn.
+constexpr int kDotThreads = 256, kDotBlocksPerSm = 4;
+constexpr int dot_loads(int width) { return width > 1 ? 4 : 8; }
+
+// Both [count, K]: the matrix that is read once, and the vector that each of its rows meets.
+struct DotOperands {
+  Matrix tall, vector;
+  int width;  // of a load
+
+  explicit DotOperands(const Problem& problem);
+  bool lie_along_depth() const { return !tall.transposed && !vector.transposed; }
+};
+
 // A warp of a skinny kernel takes 8 packs of the streaming side by 4 packs of K in a step.
 constexpr int kSkinnyWarps = 8, kSkinnyTileRows = 8;
 constexpr int skinny_warp_columns(int width) { return 8 * width; }
 constexpr int skinny_step_depth(int width) { return 4 * width; }
-
-// Rows of sums in shared memory are padded against bank conflicts.
-constexpr int sums_stride(int tile_columns) { return tile_columns + 8; }
 
 // Two warpgroups multiply, one warp fetches, and the others finish the tile before. The widest tile's sums
 // leave registers for only three of those.

@@ -214,8 +214,8 @@ class FmaSums {
 
 template <class T, int kTiles, bool kDepthMajor, bool kAligned>
 __global__ void __launch_bounds__(kThreads, 2)
-    skinny(const __grid_constant__ ForwardParams params, const __grid_constant__ Operands operands,
-           const __grid_constant__ Plan plan) {
+    skinny(PADDLE_OPS_IN_PLACE ForwardParams params, PADDLE_OPS_IN_PLACE Operands operands,
+           PADDLE_OPS_IN_PLACE Plan plan) {
   constexpr int kWidth = kPackWidth<T>, kStepDepth = skinny_step_depth(kWidth), kInFlight = 8 / kWidth;
   const auto& [tall, slim, slim_in_packs] = operands;
   const auto [row_tile, column_tile, split] = BlockPlace(plan);

@@ -10,8 +10,8 @@ namespace {
 
 template <class T, int kGroups, int kBoxes, bool kDepthMajor>
 __global__ void __launch_bounds__((kGroups + 1) * kWarpgroupThreads)
-    split_tiles(const __grid_constant__ ForwardParams params, const __grid_constant__ TileOperands operands,
-                const __grid_constant__ Plan plan) {
+    split_tiles(PADDLE_OPS_IN_PLACE ForwardParams params, PADDLE_OPS_IN_PLACE TileOperands operands,
+                PADDLE_OPS_IN_PLACE Plan plan) {
   using Pipeline = TilePipeline<T, kGroups, kBoxes, kDepthMajor>;
   constexpr int kRows = kGroups * kBoxRows, kColumns = kBoxes * kBoxRows, kStride = sums_stride(kColumns);
   const Problem& problem = params.problem;
@@ -38,10 +38,10 @@ __global__ void __launch_bounds__((kGroups + 1) * kWarpgroupThreads)
   split_sums.load_bias();
   float* staged = reinterpret_cast<float*>(pipeline.memory());
   if (pipeline.is_producer()) operands.feed(pipeline, row, column, first_step, steps);
+  typename Pipeline::Sums sums = {};
+  if (pipeline.is_consumer()) pipeline.multiply(sums, steps);
+  __syncthreads();
   if (pipeline.is_consumer()) {
-    typename Pipeline::Sums sums = {};
-    pipeline.multiply(sums, steps);
-    NamedBarrier{1, Pipeline::kConsumers}.sync();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int own_row = pipeline.first_row() + 8 * half;

@@ -10,7 +10,7 @@ namespace {
 constexpr int kThreads = 2 * kWarpSize;
 
 template <class T, int kRows, int kWidth, Pass kPass>
-__global__ void __launch_bounds__(kThreads) dot_step(const __grid_constant__ Step step) {
+__global__ void __launch_bounds__(kThreads) dot_step(PADDLE_OPS_IN_PLACE Step step) {
   constexpr int kGates = kPass == Pass::ResetState ? 1 : 3;
   using Real = Accumulator<T>;
   const Layer& layer = step.layer;

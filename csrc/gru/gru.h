@@ -73,6 +73,7 @@ struct BackwardParams {
   const void *grad_output, *grad_final_state;
   void *grad_input, *grad_initial_state;
   Parameters<void*> grads[2];
+  bool may_overwrite_gates = false;  // nothing will read them again
 };
 
 void forward(Context& context, const ForwardParams& params);

@@ -4,7 +4,6 @@
 
 #include "common/column_sum.h"
 #include "common/gemm.h"
-#include "common/ranking.h"
 #include "common/repack.h"
 #include "gru/recurrence.h"
 
@@ -19,7 +18,7 @@ Matrix blocks_of(const Layer& layer, const void* data, int blocks, int direction
 }
 
 Plan plan_for(const Context& context, const Layer& layer, bool backward) {
-  return choose_plan(list_plans(problem_of(layer, backward), context.device), context.plan_rank);
+  return plan_recurrence(layer, backward, context.device, context.plan_rank);
 }
 
 Matrix input_of(const Layer& layer) {
@@ -172,8 +171,12 @@ void forward_aligned(Context& context, const ForwardParams& params) {
 
 void backward_aligned(Context& context, const BackwardParams& params) {
   const Layer& layer = params.layer;
-  const BackwardRecurrence recurrence{params, allocate_rows(context, layer, kSavedGates, true),
-                                      allocate_rows(context, layer, 1, true)};
+  // The thread that reads a step's gates is the one that writes their gradients, so one array can hold both.
+  // Rows past a length would keep what they hold, and must be zero.
+  void* grad_gates = params.may_overwrite_gates && !layer.sequences.lengths
+                         ? const_cast<void*>(params.gates)
+                         : allocate_rows(context, layer, kSavedGates, true);
+  const BackwardRecurrence recurrence{params, grad_gates, allocate_rows(context, layer, 1, true)};
   if (layer.sequences.batch > 0) run_recurrence(context, recurrence, plan_for(context, layer, true));
   if (params.grad_input) form_input_gradient(context, recurrence);
   form_parameter_gradients(context, recurrence);

@@ -11,7 +11,7 @@ namespace {
 
 template <class T, int kDepth>
 __global__ void __launch_bounds__(kNarrowThreads, 2)
-    narrow_projection(const __grid_constant__ Layer layer, T* projected, int blocks) {
+    narrow_projection(PADDLE_OPS_IN_PLACE Layer layer, T* projected, int blocks) {
   constexpr int kSums = kNarrowSums, kInFlight = 32 / kDepth;
   const int per_direction = 3 * layer.hidden / kSums, across = layer.directions * per_direction;
   const int down = kNarrowThreads / across, y = threadIdx.x / across;

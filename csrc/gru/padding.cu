@@ -1,5 +1,7 @@
 // The entry points. A layer whose sizes are not whole packs runs as a slightly larger one, whose extra
-// units and inputs have zero weights and so reach no real unit: one launch pads, and one crops.
+// units and inputs meet only zero weights and so reach no real unit: one launch pads, and one crops.
+#include <utility>
+
 #include "common/repack.h"
 #include "gru/recurrence.h"
 
@@ -38,9 +40,17 @@ Layer pad(Repacker& before, const Layer& layer) {
   const Shapes given(layer), whole(padded);
   padded.input = before.resized(layer.input, given.input, whole.input);
   padded.initial_state = before.resized(layer.initial_state, given.state, whole.state);
+  // Bounded gates absorb an infinite input, but zero weights would turn it into NaN in the extra units, from
+  // where it spreads. So those take the last real unit's input weights.
+  const Activation gates = layer.cell.gate_activation;
+  const bool is_bounded = gates == Activation::Sigmoid || gates == Activation::Tanh;
   for (int d = 0; d < layer.directions; ++d) {
-    padded.parameters[d] =
-        convert_each(layer.parameters[d], given, whole, [&](auto... job) { return before.resized(job...); });
+    Parameters<const void*> own = layer.parameters[d];
+    const void* weight_ih = std::exchange(own.weight_ih, nullptr);
+    own = convert_each(own, given, whole, [&](auto... job) { return before.resized(job...); });
+    own.weight_ih =
+        before.resized(weight_ih, given.parameters.weight_ih, whole.parameters.weight_ih, is_bounded);
+    padded.parameters[d] = own;
   }
   return padded;
 }
@@ -78,6 +88,7 @@ void backward(Context& context, const BackwardParams& params) {
                         before.resized(params.grad_final_state, given.state, whole.state),
                         after.staged_for(params.grad_input, whole.input, given.input),
                         after.staged_for(params.grad_initial_state, whole.state, given.state)};
+  padded.may_overwrite_gates = params.may_overwrite_gates;
   for (int d = 0; d < layer.directions; ++d) {
     padded.grads[d] =
         convert_each(params.grads[d], whole, given, [&](auto... job) { return after.staged_for(job...); });

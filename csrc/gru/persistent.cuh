@@ -235,8 +235,8 @@ __device__ void run_tile(const BackwardRecurrence& params, const Plan& plan, con
 
 template <class T, class Matrix, bool kResetAfter, class Recurrence>
 __global__ void __launch_bounds__(Matrix::kThreads, Matrix::kBlocksPerSm)
-    persistent(const __grid_constant__ Recurrence params, const __grid_constant__ Plan plan,
-               unsigned first_job, char* exchange) {
+    persistent(PADDLE_OPS_IN_PLACE Recurrence params, PADDLE_OPS_IN_PLACE Plan plan, unsigned first_job,
+               char* exchange) {
   const Layer& layer = params.layer;
   Matrix matrix(plan, layer.hidden, exchange);
   InputRing<T, Matrix::kWidth, Matrix::kRing> ring(dynamic_shared() + plan.ring_at,

@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "common/tile_shape.h"
+#include "common/memo.h"
+#include "common/ranking.h"
 #include "gru/cost.h"
 
 namespace paddle_ops::gru {
@@ -13,6 +14,21 @@ constexpr int kStaticSharedBytes = 1 << 10;
 
 // Paddings that keep the lanes of an MMA in different banks: in bytes, and in units.
 constexpr int kOperandPadding = 64, kPartialPadding = 4;
+
+Problem problem_of(const Layer& layer, bool backward) {
+  const Sequences& sequences = layer.sequences;
+  const bool fusable = !layer.projected && (!sequences.lengths || sequences.steps == 1);
+  return {layer.dtype,
+          layer.allow_tf32,
+          layer.cell.reset_after,
+          backward,
+          sequences.steps,
+          sequences.batch,
+          sequences.rows,
+          layer.hidden,
+          layer.directions,
+          fusable ? layer.input_size : 0};
+}
 
 bool can_fuse(const Problem& problem, const DeviceLimits& device) {
   const int multiple = size_multiple(problem.dtype);
@@ -139,24 +155,16 @@ std::vector<Plan> list_plans(const Problem& problem, const DeviceLimits& device)
   return Planner(problem, device).list();
 }
 
-Problem problem_of(const Layer& layer, bool backward) {
-  const Sequences& sequences = layer.sequences;
-  const bool fusable = !layer.projected && (!sequences.lengths || sequences.steps == 1);
-  return {layer.dtype,
-          layer.allow_tf32,
-          layer.cell.reset_after,
-          backward,
-          sequences.steps,
-          sequences.batch,
-          sequences.rows,
-          layer.hidden,
-          layer.directions,
-          fusable ? layer.input_size : 0};
+Plan plan_recurrence(const Layer& layer, bool backward, const DeviceLimits& device, int rank) {
+  const Problem problem = problem_of(layer, backward);
+  return remembered(
+      {int(problem.dtype), problem.allow_tf32, problem.reset_after, backward, problem.steps, problem.batch,
+       problem.rows, problem.hidden, problem.directions, problem.fusable_input_size, rank, device.key()},
+      [&] { return choose_plan(list_plans(problem, device), rank); });
 }
 
 bool uses_tensor_cores(DType dtype, bool allow_tf32, const DeviceLimits& device) {
-  return device.capability >= kMmaCapability &&
-         (size_of(dtype) == 2 || (dtype == DType::Float32 && allow_tf32));
+  return device.capability >= kMmaCapability && suits_tensor_cores(dtype, allow_tf32);
 }
 
 int wgmma_step_sequences(int64_t batch, int hidden, const DeviceLimits& device) {

@@ -8,6 +8,7 @@
 #include <optional>
 #include <vector>
 
+#include "common/tile_shape.h"
 #include "gru/gru.h"
 
 namespace paddle_ops::gru {
@@ -84,19 +85,16 @@ struct Problem {
   int64_t fusable_input_size = 0;  // not 0 if all sequences step together, and their input is not projected
 };
 
-Problem problem_of(const Layer& layer, bool backward);
-
 // Every plan that can run the recurrence, in no order. Stepwise is always among them.
 std::vector<Plan> list_plans(const Problem& problem, const DeviceLimits& device);
+// The fastest of them, or the one of this rank.
+Plan plan_recurrence(const Layer& layer, bool backward, const DeviceLimits& device, int rank);
 
 // ---- Kernels that take one step, input projection included.
 
 enum class StepKernel { Dots, SmallTiles, LargeTiles, Wgmma };
 
 constexpr int kDotRows = 4;  // sequences that share a block's read of the weights
-
-// Rows of sums in shared memory are padded against bank conflicts.
-constexpr int step_sums_stride(int units) { return units + 8; }
 
 // A warp takes 32 sequences by 16 units.
 struct StepTile {
@@ -111,7 +109,7 @@ struct StepTile {
   constexpr int row_bytes() const { return warps_deep * warp_bytes; }
   constexpr int stage_bytes() const { return (sequences() + 3 * units()) * row_bytes(); }
   constexpr int shared_bytes(DType dtype) const {
-    const int sums = warps_deep * kSavedGates * sequences() * step_sums_stride(units());
+    const int sums = warps_deep * kSavedGates * sequences() * sums_stride(units());
     return std::max(kStages * stage_bytes(), sums * size_of(accumulator_of(dtype)));
   }
 };

@@ -14,7 +14,8 @@ struct ForwardRecurrence : ForwardParams {
 
 struct BackwardRecurrence : BackwardParams {
   // [rows, D, kSavedGates, H]: the gradients of the three gates' input sums. The fourth is the gradient of
-  // the candidate's recurrent sum or, in a reset-before cell, that sum's operand r * h.
+  // the candidate's recurrent sum or, in a reset-before cell, that sum's operand r * h. May be `gates`
+  // itself.
   void* grad_gates;
   void* previous_states;  // [rows, D, H]: the state that each step started from
 };

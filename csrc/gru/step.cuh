@@ -145,9 +145,8 @@ __device__ void finish_tile(const Step& step, const Accumulator<T>* tile, int di
     typename Units::Sums sums{};
 #pragma unroll
     for (int i = 0; i < kParts * kSavedGates; ++i) {
-      sums[i % kSavedGates] =
-          sums[i % kSavedGates] +
-          load_values<kWidth>(tile + (i * kSequences + row) * step_sums_stride(kUnits) + unit);
+      sums[i % kSavedGates] = sums[i % kSavedGates] +
+                              load_values<kWidth>(tile + (i * kSequences + row) * sums_stride(kUnits) + unit);
     }
     units.finish(cell, first_sequence + row, sums, before);
   };

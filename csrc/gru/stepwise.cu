@@ -49,7 +49,7 @@ struct Owner {
 
 template <class T, int kWidth = kUnitsPerThread<T>>
 __global__ void __launch_bounds__(kThreads)
-    forward_gates(const __grid_constant__ ForwardRecurrence params, Step step) {
+    forward_gates(PADDLE_OPS_IN_PLACE ForwardRecurrence params, Step step) {
   const Layer& layer = params.layer;
   await_previous_kernel();
   const Owner<T> own(layer, step);
@@ -91,7 +91,7 @@ __global__ void __launch_bounds__(kThreads)
 // The GEMM after this kernel adds to the state's gradient, so whatever must not reach it is zeroed here.
 template <class T, int kWidth = kUnitsPerThread<T>>
 __global__ void __launch_bounds__(kThreads)
-    backward_gates(const __grid_constant__ BackwardRecurrence params, Step step) {
+    backward_gates(PADDLE_OPS_IN_PLACE BackwardRecurrence params, Step step) {
   using Units = Values<T, kWidth>;
   const Layer& layer = params.layer;
   await_previous_kernel();

@@ -54,7 +54,7 @@ class TeamMatrix {
       __syncthreads();
       return;
     }
-    if (threadIdx.x < 2) mailboxes()[threadIdx.x].open();
+    Mailbox::open_all(mailboxes(), 2, plan.owners + 1);
     cluster_sync();
   }
 
@@ -101,6 +101,8 @@ class TeamMatrix {
 #pragma unroll 1
         for (; rank < plan_.blocks; ++rank) send_to(rank);
       }
+      // This says that the partial sums have been read. So do the sends, but racecheck cannot see that.
+      if (in_owner_warp_) mailbox().arrive();
       if (is_signaller_) mailbox().expect(kVectors * vector_bytes_);
     } else if (strategy == Strategy::Block) {
       store_to(operands_.at<char>());

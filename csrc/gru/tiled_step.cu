@@ -169,10 +169,10 @@ template <class T, bool kTensorCores, bool kLarge>
 __global__ void __launch_bounds__(step_tile(kLarge).threads(), sizeof(T) == 8 ? 1
                                                                : kLarge       ? 1 + kTensorCores
                                                                               : 3)
-    tiled_step(const __grid_constant__ Step step) {
+    tiled_step(PADDLE_OPS_IN_PLACE Step step) {
   using Real = Accumulator<T>;
   constexpr StepTile kTile = step_tile(kLarge);
-  constexpr int kStride = step_sums_stride(kTile.units());
+  constexpr int kStride = sums_stride(kTile.units());
   const Layer& layer = step.layer;
   const unsigned across = ceil_div(step.padded_hidden, kTile.units());
   const int first_unit = blockIdx.x % across * kTile.units(),

@@ -9,7 +9,7 @@ namespace paddle_ops::gru {
 namespace {
 
 // The warps beyond the pipeline's only help to finish, which would otherwise take a third of the time.
-constexpr int kUnits = kWgmmaStepUnits, kThreads = 512, kStride = step_sums_stride(kUnits);
+constexpr int kUnits = kWgmmaStepUnits, kThreads = 512, kStride = sums_stride(kUnits);
 constexpr int stages(int groups) { return groups == 1 ? 6 : 4; }
 constexpr int gate_bytes(int groups) { return groups * kBoxRows * kStride * sizeof(float); }
 
@@ -21,8 +21,8 @@ struct Term {
 
 template <class T, int kGroups>
 __global__ void __launch_bounds__(kThreads, 1)
-    wgmma_step(const __grid_constant__ Step step, const __grid_constant__ Term state,
-               const __grid_constant__ Term input, int direction) {
+    wgmma_step(PADDLE_OPS_IN_PLACE Step step, PADDLE_OPS_IN_PLACE Term state, PADDLE_OPS_IN_PLACE Term input,
+               int direction) {
   using Pipeline = TilePipeline<T, kGroups, 3>;
   constexpr int kSequences = kGroups * kBoxRows, kTiles = kUnits / 8;
   const unsigned across = ceil_div(step.layer.hidden, kUnits);
@@ -45,19 +45,18 @@ __global__ void __launch_bounds__(kThreads, 1)
       }
     }
   }
+  typename Pipeline::Sums sums = {};
+  const auto stage = [&](int gate, int from) {
+    float* own = staged + (gate * kSequences + pipeline.first_row()) * kStride + pipeline.first_column();
+#pragma unroll
+    for (int i = 0; i < 2 * kTiles; ++i) {
+      const float* pair = sums[from * kTiles + i / 2] + i % 2 * 2;
+      store_values(own + i % 2 * 8 * kStride + i / 2 * 8, std::array{pair[0], pair[1]});
+    }
+  };
   if (pipeline.is_consumer()) {
     const bool was_reset[] = {StepFlags(step, first_sequence + pipeline.first_row()).reset,
                               StepFlags(step, first_sequence + pipeline.first_row() + 8).reset};
-    typename Pipeline::Sums sums = {};
-    const auto stage = [&](int gate, int from) {
-      float* own = staged + (gate * kSequences + pipeline.first_row()) * kStride + pipeline.first_column();
-#pragma unroll
-      for (int i = 0; i < 2 * kTiles; ++i) {
-        const float* pair = sums[from * kTiles + i / 2] + i % 2 * 2;
-        store_values(own + i % 2 * 8 * kStride + i / 2 * 8, std::array{pair[0], pair[1]});
-      }
-    };
-
     if (state.depth > 0) pipeline.multiply(sums, ceil_div(state.depth, Pipeline::kDepth));
     for (auto& four : sums) {
       for (int i = 0; i < 4; ++i) four[i] = was_reset[i / 2] ? 0 : four[i];
@@ -65,7 +64,9 @@ __global__ void __launch_bounds__(kThreads, 1)
     stage(kRecurrent, kCandidate);
     memset(sums[kCandidate * kTiles], 0, kTiles * sizeof(sums[0]));
     pipeline.multiply(sums, ceil_div(input.depth, Pipeline::kDepth));
-    NamedBarrier{1, Pipeline::kConsumers}.sync();
+  }
+  __syncthreads();
+  if (pipeline.is_consumer()) {
 #pragma unroll
     for (int gate = 0; gate < 3; ++gate) stage(gate, gate);
   }

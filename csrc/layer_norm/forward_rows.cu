@@ -41,23 +41,14 @@ struct Moments {
 };
 
 template <class In, class Parameter, class Out>
-struct Forward {
+struct Forward : UnaryPass<ForwardParams, In, Out> {
   using Real = Accumulator<In>;
-  using Params = ForwardParams;
   using Summary = Moments<Real>;
-  using Input = In;
-  using Output = Out;
-  static constexpr int kValuesPerPack = kPackWidth<In, Out>;
-
-  __device__ static std::array<const In*, 1> inputs(const Params& params) {
-    return {static_cast<const In*>(params.input)};
-  }
-  __device__ static Out* output(const Params& params) { return static_cast<Out*>(params.output); }
 
   template <class Slice>
   class Thread {
    public:
-    __device__ Thread(const Params& params, const Slice& slice) : params_(params) {
+    __device__ Thread(const ForwardParams& params, const Slice& slice) : params_(params) {
 #pragma unroll
       for (int part = 0; kEarly && part < Slice::kParts; ++part) affines_[part] = load_affine(slice, part);
     }
@@ -129,7 +120,7 @@ struct Forward {
       return exact ? first : second;
     }
 
-    const Params& params_;
+    const ForwardParams& params_;
     Affine affines_[Slice::kParts];
   };
 };

@@ -63,8 +63,14 @@ class RowRing {
         copy_async<Slice::kWidth * sizeof(T)>(pack<T>(stage_, which, part), ahead_.at(tensor, part));
     }
     for (int e = 0; Slice::kRagged && e < Slice::kEdges; ++e) {
-      if (ahead_.owns(Slice::kPacks, e))
-        copy_element_async(edge(stage_, which, e), ahead_.at(tensor, Slice::kPacks, e));
+      if (!ahead_.owns(Slice::kPacks, e)) continue;
+      const T* element = ahead_.at(tensor, Slice::kPacks, e);
+      const int64_t count = params_.problem.rows * params_.problem.columns;
+      if (sizeof(T) == 2 && element == tensor + (count & -2)) {  // its word would reach past the tensor
+        *reinterpret_cast<T*>(edge(stage_, which, e)) = *element;
+      } else {
+        copy_element_async(edge(stage_, which, e), element);
+      }
     }
   }
 

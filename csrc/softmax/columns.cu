@@ -187,11 +187,11 @@ void run(Context& context, const char* name, const Params& params, const ColumnP
   const Problem& problem = params.problem;
   with_float_types(problem.input_type, problem.output_type, [&]<class In, class Out>() {
     with_constant<1, kColumnPackWidth>(plan.width, [&]<int kWidth>() {
-      using Summaries = typename Op<In, Out, kWidth>::Summaries;
-      constexpr int kDepth = column_depth(kWidth);
-      const auto kernel = plan.depth == kDepth ? columns<Op<In, Out, kWidth>, kWidth, kDepth>
-                                               : columns < Op<In, Out, kWidth>,
-                 kWidth, kWidth == 1 ? kShortColumnDepth : kDepth > ;
+      using Typed = Op<In, Out, kWidth>;
+      using Summaries = typename Typed::Summaries;
+      constexpr int kDepth = column_depth(kWidth), kShortDepth = kWidth == 1 ? kShortColumnDepth : kDepth;
+      auto kernel = columns<Typed, kWidth, kDepth>;
+      if (plan.depth != kDepth) kernel = columns<Typed, kWidth, kShortDepth>;
       const int64_t stored = plan.slices > 1 ? plan.slices * problem.outer * problem.inner / kWidth : 0;
       auto* of_slices = static_cast<Summaries*>(context.scratch(stored * sizeof(Summaries)));
       if (plan.slices == plan.shape.cluster)

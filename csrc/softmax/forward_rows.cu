@@ -8,24 +8,15 @@ namespace paddle_ops::softmax {
 namespace {
 
 template <class In, class Out>
-struct Forward {
+struct Forward : UnaryPass<ForwardParams, In, Out> {
   using Real = Accumulator<In>;
-  using Params = ForwardParams;
   using Summary = Normalizer<Real>;
-  using Input = In;
-  using Output = Out;
-  static constexpr int kValuesPerPack = kPackWidth<In, Out>;
-
-  __device__ static std::array<const In*, 1> inputs(const Params& params) {
-    return {static_cast<const In*>(params.input)};
-  }
-  __device__ static Out* output(const Params& params) { return static_cast<Out*>(params.output); }
 
   template <class Slice>
   struct Thread {
     bool is_log;
 
-    __device__ Thread(const Params& params, const Slice&) : is_log(params.problem.log) {}
+    __device__ Thread(const ForwardParams& params, const Slice&) : is_log(params.problem.log) {}
 
     template <class Team>
     __device__ void operator()(const Slice& slice, Team& team, std::array<const In*, 1> input,

@@ -6,6 +6,8 @@
 #include <ATen/cuda/EmptyTensor.h>
 #endif
 
+#include "torch/debug.h"
+
 namespace paddle_ops::ops {
 namespace {
 
@@ -14,12 +16,16 @@ constexpr std::string_view kActivationNames[] = {"identity", "relu",      "sigmo
 
 }  // namespace
 
+void Checks::dense(const char* name, const Tensor& tensor) const {
+  TORCH_CHECK(tensor.layout() == at::kStrided && !tensor.is_nested(), op, ": ", name,
+              " must be a dense tensor, but is sparse or nested");
+}
+
 void Checks::floating(const char* name, const Tensor& tensor) const {
+  dense(name, tensor);
   const at::ScalarType type = tensor.scalar_type();
   TORCH_CHECK(type == at::kFloat || type == at::kDouble || is_half_precision(type), op, ": ", name,
               " must have dtype float32, float16, bfloat16 or float64, but has ", type);
-  TORCH_CHECK(tensor.layout() == at::kStrided && !tensor.is_nested(), op, ": ", name,
-              " must be a dense tensor, but is sparse or nested");
 }
 
 void Checks::rank(const char* name, const Tensor& tensor, int64_t expected) const {
@@ -38,6 +44,7 @@ void Checks::dtype(const char* name, const Tensor& tensor, at::ScalarType expect
 }
 
 void Checks::device(const char* name, const Tensor& tensor, const Tensor& input) const {
+  dense(name, tensor);
   TORCH_CHECK(tensor.device() == input.device(), op, ": ", name, " must be on the input's device, ",
               input.device(), ", but is on ", tensor.device());
 }
@@ -47,6 +54,13 @@ void Checks::operand(const char* name, const Tensor& tensor, const Tensor& input
   device(name, tensor, input);
   dtype(name, tensor, input.scalar_type());
   shape(name, tensor, expected);
+}
+
+void Checks::features(const char* name, const Tensor& weight, const Tensor& input) const {
+  rank(name, weight, 2);
+  TORCH_CHECK(input.sym_size(-1) == weight.sym_size(1), op, ": input must have a last size of ",
+              weight.sym_size(1), ", to match ", name, " of shape ", weight.sym_sizes(), ", but has shape ",
+              input.sym_sizes());
 }
 
 int64_t Checks::axis(const char* name, int64_t axis, int64_t rank) const {
@@ -107,8 +121,10 @@ Tensor packed(const MaybeTensor& tensor) {
 Tensor allocate(const Tensor& like, c10::SymIntArrayRef sizes, at::ScalarType dtype) {
 #ifdef PADDLE_OPS_WITH_CUDA
   // Saves a trip through the dispatcher.
-  if (like.is_cuda() && !like.key_set().has(c10::DispatchKey::Python))
-    return at::detail::empty_cuda(C10_AS_INTARRAYREF_SLOW(sizes), dtype, like.device(), std::nullopt);
+  if (like.is_cuda() && !like.key_set().has(c10::DispatchKey::Python)) {
+    return debug::poisoned(
+        at::detail::empty_cuda(C10_AS_INTARRAYREF_SLOW(sizes), dtype, like.device(), std::nullopt));
+  }
 #endif
   return at::empty_symint(sizes, like.options().dtype(dtype));
 }

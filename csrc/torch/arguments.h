@@ -11,14 +11,17 @@ namespace paddle_ops::ops {
 struct Checks {
   const char* op;
 
-  void floating(const char* name, const Tensor& tensor) const;
+  void dense(const char* name, const Tensor& tensor) const;
+  void floating(const char* name, const Tensor& tensor) const;  // and dense
   void rank(const char* name, const Tensor& tensor, int64_t expected) const;
   void shape(const char* name, const Tensor& tensor, c10::SymIntArrayRef expected) const;
   void dtype(const char* name, const Tensor& tensor, at::ScalarType expected) const;
-  void device(const char* name, const Tensor& tensor, const Tensor& input) const;
+  void device(const char* name, const Tensor& tensor, const Tensor& input) const;  // and dense
   // The input's device and dtype, and this shape.
   void operand(const char* name, const Tensor& tensor, const Tensor& input,
                c10::SymIntArrayRef expected) const;
+  // A weight [N, K] beside an input [..., K]. Either may be the wrong one, so the message names both.
+  void features(const char* name, const Tensor& weight, const Tensor& input) const;
   // Counted from the front.
   int64_t axis(const char* name, int64_t axis, int64_t rank) const;
   // One of the activations up to `last`.

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "torch/context.h"
+#include "torch/debug.h"
 #include "torch/dispatch.h"
 
 namespace paddle_ops::ops {
@@ -22,7 +23,8 @@ cast::Layout layout_of(const Tensor& input, const Tensor& output) {
 bool torch_saturates_e4m3() { return !c10::Float8_e4m3fn(1000.f).isnan(); }
 
 Tensor kernel(const Tensor& input, at::ScalarType dtype) {
-  Tensor output = at::empty_like(input, input.options().dtype(dtype));  // dense, in the input's order of axes
+  // Dense, in the input's order of axes.
+  Tensor output = debug::poisoned(at::empty_like(input, input.options().dtype(dtype)));
   on_gpu(input, [&](Context& context) {
     if (input.numel() == 0) return;
     const cast::Params params{data(input),      mutable_data(output), dtype_of(input),

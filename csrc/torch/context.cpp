@@ -25,20 +25,28 @@ namespace {
 class TorchContext final : public Context {
  public:
   explicit TorchContext(c10::Device where) : guard_(where) {
-    device = device_limits(where.index());
-    device.capability = std::min(device.capability, debug::capability_limit.load());
+    device = debug::limited(device_limits(where.index()));
     plan_rank = debug::plan_rank;
     stream = c10::cuda::getCurrentCUDAStream(where.index());
   }
 
   // The allocator reuses memory in stream order, so it can be freed while kernels are still queued.
   void* scratch(size_t bytes) override {
-    return scratch_.emplace_back(c10::cuda::CUDACachingAllocator::get()->allocate(bytes)).get();
+    void* data = scratch_.emplace_back(c10::cuda::CUDACachingAllocator::get()->allocate(bytes)).get();
+    if (debug::poisons) C10_CUDA_CHECK(cudaMemsetAsync(data, debug::kPoison, bytes, stream));
+    return data;
   }
 
-  cublasLtContext* blas() override { return at::cuda::getCurrentCUDABlasLtHandle(); }
+  cublasLtContext* blas() override {
+    return debug::skips_gemms ? nullptr : at::cuda::getCurrentCUDABlasLtHandle();
+  }
 
-  void launched(const char* kernel, const LaunchShape& shape) override { debug::record({kernel, shape}); }
+  void launched(const char* name, const void* kernel, const LaunchShape& shape) override {
+    if (!debug::is_recording()) return;
+    const char* symbol = nullptr;
+    if (kernel) C10_CUDA_CHECK(cudaFuncGetName(&symbol, kernel));
+    debug::record({name, shape, symbol});
+  }
 
  private:
   size_t scratch_count() const override { return scratch_.size(); }

@@ -1,5 +1,7 @@
 #include "torch/debug.h"
 
+#include <ATen/ops/full.h>
+
 #include <mutex>
 
 namespace paddle_ops::debug {
@@ -10,6 +12,24 @@ std::atomic<int> recordings = 0;
 std::vector<Launch> launches;
 
 }  // namespace
+
+DeviceLimits limited(DeviceLimits device) {
+  device.capability = std::min(device.capability, capability_limit.load());
+  device.sm_count = std::min(device.sm_count, sm_limit.load());
+  device.shared_per_block = std::min(device.shared_per_block, shared_limit.load());
+  for (int size = 2; size <= kMaxClusterSize; ++size)
+    device.resident_clusters[size] = std::min(device.resident_clusters[size], device.sm_count / size);
+  return device;
+}
+
+at::Tensor poisoned(at::Tensor result) {
+  constexpr int64_t kGuardBytes = 64;
+  if (!poisons || !result.is_cuda()) return result;
+  const at::Tensor bytes =
+      at::full(int64_t(result.nbytes()) + kGuardBytes, kPoison, result.options().dtype(at::kByte));
+  result.unsafeGetTensorImpl()->set_storage_keep_dtype(bytes.storage());
+  return result;
+}
 
 size_t start_recording() {
   const std::lock_guard lock(mutex);
@@ -23,8 +43,9 @@ std::vector<Launch> stop_recording(size_t start) {
   return {launches.begin() + start, launches.end()};
 }
 
+bool is_recording() { return recordings > 0; }
+
 void record(const Launch& launch) {
-  if (recordings == 0) return;
   const std::lock_guard lock(mutex);
   launches.push_back(launch);
 }

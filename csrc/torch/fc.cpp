@@ -3,6 +3,7 @@
 #include <ATen/ops/empty_strided.h>
 
 #include "torch/context.h"
+#include "torch/debug.h"
 #include "torch/dispatch.h"
 
 namespace paddle_ops::ops {
@@ -73,8 +74,9 @@ TensorTriple backward_kernel(const Tensor& grad_output, const MaybeTensor& input
   Tensor grad_bias = wants_bias ? allocate(grad_output, {n}, dtype) : Tensor();
   Tensor grad_weight;
   if (present(input)) {
-    grad_weight = column_major ? at::empty_strided_symint({n, k}, {1, n}, grad_output.options())
-                               : allocate(grad_output, {n, k}, dtype);
+    grad_weight = column_major
+                      ? debug::poisoned(at::empty_strided_symint({n, k}, {1, n}, grad_output.options()))
+                      : allocate(grad_output, {n, k}, dtype);
   }
   on_gpu(grad_output, [&](Context& context) {
     MatrixView x(input.value_or(Tensor()), false), w(weight.value_or(Tensor()), true);
@@ -165,9 +167,9 @@ Tensor run(const Checks& check, const Tensor& input, const Tensor& weight, Maybe
 
 Tensor linear(const Tensor& input, const Tensor& weight, const MaybeTensor& bias, MaybeName activation) {
   const Checks check{"linear"};
+  check.dense("input", input);
   TORCH_CHECK(input.dim() > 0, "linear: input must have at least 1 dimension, but has none");
-  check.rank("weight", weight, 2);
-  check.shape("weight", weight, {weight.sym_size(0), input.sym_size(-1)});
+  check.features("weight", weight, input);
   return run(check, autocast_down(input), autocast_down(weight), autocast_down(bias), activation);
 }
 

@@ -66,6 +66,7 @@ TensorPair run_padded(const Checks& check, Tensor input, MaybeTensor hx, bool st
   for (int d = 0; d < options.directions; ++d) {
     const gru::Parameters<Tensor> own = options.parameters_of(parameters, d);
     check.operand("weight_hh", own.weight_hh, input, {gates, hidden});
+    check.features("weight_ih", own.weight_ih, input);
     check.operand("weight_ih", own.weight_ih, input, {gates, input.sym_size(2)});
     if (options.has_bias_ih) check.operand("bias_ih", own.bias_ih, input, {gates});
     if (options.has_bias_hh) check.operand("bias_hh", own.bias_hh, input, {gates});

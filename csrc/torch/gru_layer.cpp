@@ -1,8 +1,10 @@
 #include "torch/gru_layer.h"
 
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/stack.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include <cstring>
 
@@ -114,6 +116,7 @@ Tensor without_padding(const Tensor& input, const Tensor& lengths, bool batch_fi
 }
 
 // Bit i of `wanted` asks for the gradient of the i-th of input, hx and the parameters. Returns just those.
+template <bool kOverwritesGates>
 std::vector<Tensor> backward_kernel(const MaybeTensor& grad_output, const MaybeTensor& grad_final_state,
                                     const Tensor& output, const Tensor& gates, const Tensor& input,
                                     const MaybeTensor& hx, at::TensorList parameters,
@@ -140,6 +143,7 @@ std::vector<Tensor> backward_kernel(const MaybeTensor& grad_output, const MaybeT
                                view.keep(grad_final_state),
                                mutable_data(grads[0]),
                                mutable_data(grads[1])};
+    params.may_overwrite_gates = kOverwritesGates;
     for (int d = 0; d < options.directions; ++d) {
       const gru::Parameters<Tensor> own = options.parameters_of(at::TensorList(grads).slice(2), d);
       params.grads[d] = {mutable_data(own.weight_ih), mutable_data(own.weight_hh), mutable_data(own.bias_ih),
@@ -152,7 +156,13 @@ std::vector<Tensor> backward_kernel(const MaybeTensor& grad_output, const MaybeT
 }
 
 using Forward = Primitive<forward_kernel>;
-using Backward = Primitive<backward_kernel>;
+using Backward = Primitive<backward_kernel<false>>;
+
+// Whether this backward pass is the last to read the gates, and no tracer needs to see it as an operator.
+bool can_overwrite(const Tensor& gates, const variable_list& grads) {
+  return !torch::autograd::get_current_graph_task_keep_graph() && !at::isTensorSubclassLike(gates) &&
+         !at::areAnyTensorSubclassLike(grads);
+}
 
 variable_list reference(const Tensor& input, const MaybeTensor& hx, at::TensorList parameters,
                         const MaybeTensor& lengths, const MaybeTensor& resets, const GruOptions& options) {
@@ -208,9 +218,13 @@ struct GruFunction : torch::autograd::Function<GruFunction> {
       for (size_t i = 0, edge = 0; i < inputs.size(); ++i) {
         if (inputs[i].defined() && context->needs_input_grad(edge++)) wanted |= 1 << i;
       }
-      const variable_list found = Backward::call_below_autograd(
-          maybe(grads[0]), maybe(grads[1]), saved[0], saved[1], inputs[0], maybe(inputs[1]),
-          at::TensorList(inputs).slice(2), lengths, resets, integers, wanted);
+      const auto run = [&](const auto&... arguments) {
+        return can_overwrite(saved[1], grads) ? backward_kernel<true>(arguments...)
+                                              : Backward::call_below_autograd(arguments...);
+      };
+      const variable_list found =
+          run(maybe(grads[0]), maybe(grads[1]), saved[0], saved[1], inputs[0], maybe(inputs[1]),
+              at::TensorList(inputs).slice(2), lengths, resets, at::IntArrayRef(integers), wanted);
       for (size_t i = 0, next = 0; i < inputs.size(); ++i) {
         if (wanted >> i & 1) results[i] = found[next++];
       }

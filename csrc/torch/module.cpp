@@ -3,7 +3,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "torch/debug.h"
-#include "torch/ops.h"
+#include "torch/dispatch.h"
 #include "torch/override.h"
 
 // Lets an operator take a list of tensors, as torch's own caster lets it take a list of sizes.
@@ -24,10 +24,33 @@ namespace paddle_ops {
 
 void bind_plans(py::module_ plans);
 
+namespace {
+
+[[noreturn]] void refuse_argument(const char* op, size_t index, py::handle given) {
+  const c10::Argument& argument = ops::find_operator(op).schema().arguments()[index];
+  throw py::type_error(c10::str(op, ": ", argument.name(), " must be of type ", argument.real_type()->str(),
+                                ", but is of type ", Py_TYPE(given.ptr())->tp_name));
+}
+
+// Converts the arguments itself, because pybind11 would not say which one has the wrong type.
+template <class Result, class... Parameters>
+void bind_operator(py::module_& module, const char* name, Result (*function)(Parameters...)) {
+  module.def(name, [name, call = torch::wrap_pybind_function_no_gil(*function)](const py::args& given) {
+    const auto convert_and_call = [&](auto&&... casters) {
+      size_t index = 0;
+      ((casters.load(given[index], /*convert=*/true) ? void(++index)
+                                                     : refuse_argument(name, index, given[index])),
+       ...);
+      return call(py::detail::cast_op<Parameters>(std::move(casters))...);
+    };
+    return convert_and_call(py::detail::make_caster<Parameters>()...);
+  });
+}
+
+}  // namespace
+
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
-  const auto bind = [&](const char* name, auto* function) {
-    module.def(name, torch::wrap_pybind_function_no_gil(*function));
-  };
+  const auto bind = [&](const char* name, auto* function) { bind_operator(module, name, function); };
   bind("cast", ops::cast);
   bind("softmax", ops::softmax);
   bind("log_softmax", ops::log_softmax);
@@ -51,11 +74,19 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
       .def_readonly("cooperative", &LaunchShape::cooperative);
   py::class_<debug::Launch>(module, "Launch")
       .def_readonly("kernel", &debug::Launch::kernel)
-      .def_readonly("shape", &debug::Launch::shape);
+      .def_readonly("shape", &debug::Launch::shape)
+      .def_readonly("symbol", &debug::Launch::symbol);
   module.def("start_recording", debug::start_recording);
   module.def("stop_recording", debug::stop_recording);
-  module.def("exchange_capability_limit", [](int limit) { return debug::capability_limit.exchange(limit); });
-  module.def("exchange_plan_rank", [](int rank) { return debug::plan_rank.exchange(rank); });
+  const auto bind_setting = [&]<class Value>(const char* name, std::atomic<Value>& setting) {
+    module.def(name, [&setting](Value value) { return setting.exchange(value); });
+  };
+  bind_setting("exchange_capability_limit", debug::capability_limit);
+  bind_setting("exchange_sm_limit", debug::sm_limit);
+  bind_setting("exchange_shared_limit", debug::shared_limit);
+  bind_setting("exchange_plan_rank", debug::plan_rank);
+  bind_setting("exchange_poisons", debug::poisons);
+  bind_setting("exchange_skips_gemms", debug::skips_gemms);
   bind_plans(module.def_submodule("plans"));
 }
 

@@ -42,12 +42,13 @@ py::dict describe(const gru::Plan& plan) {
 }
 
 py::dict describe(const fc::Plan& plan) {
-  constexpr const char* kNames[] = {"few_rows", "few_columns", "split_tiles", "persistent_tiles", "gemm"};
+  constexpr const char* kNames[] = {"dots",        "few_rows",         "few_columns",
+                                    "split_tiles", "persistent_tiles", "gemm"};
   return py::dict("strategy"_a = kNames[int(plan.strategy)], "shape"_a = plan.shape,
                   "tile_rows"_a = plan.tile_rows, "tile_columns"_a = plan.tile_columns,
                   "row_tiles"_a = plan.row_tiles, "column_tiles"_a = plan.column_tiles,
                   "splits"_a = plan.splits, "steps"_a = plan.steps, "depth_warps"_a = plan.depth_warps,
-                  "stages"_a = plan.stages, "microseconds"_a = plan.microseconds);
+                  "lanes"_a = plan.lanes, "stages"_a = plan.stages, "microseconds"_a = plan.microseconds);
 }
 
 template <class Plan>
