@@ -10,7 +10,7 @@ ifeq ($(shell nvidia-smi -L 2>/dev/null | grep GPU),)
 export TORCH_CUDA_ARCH_LIST ?= 9.0
 endif
 
-.PHONY: run test bench lint
+.PHONY: run test bench sanitize lint
 
 run: $(VENV)/built
 	$(BIN)/python examples/char_lm.py $(ARGS)
@@ -20,6 +20,19 @@ test: $(VENV)/built
 
 bench: $(VENV)/built
 	$(BIN)/python -m benchmarks $(ARGS)
+
+sanitize: sanitize-memcheck sanitize-racecheck sanitize-initcheck sanitize-synccheck
+
+# Without the caching allocator each tensor is an allocation of its own, whose bounds the sanitizer knows.
+sanitize-%: $(VENV)/built
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $* --error-exitcode 1 $(TOOL_FLAGS) \
+	  $(BIN)/python tests/paths.py $(PATH_FLAGS) $(ARGS)
+
+# initcheck must see every kernel's writes; the other tools look only at ours.
+sanitize-memcheck sanitize-racecheck sanitize-synccheck: TOOL_FLAGS += --kernel-name kns=paddle_ops
+sanitize-synccheck: TOOL_FLAGS += --num-cuda-barriers 4096
+# racecheck crashes at cuBLAS's Hopper kernels, and initcheck does not see what they write.
+sanitize-racecheck sanitize-initcheck: PATH_FLAGS = --skip-gemms
 
 lint: $(VENV)/torch
 	$(BIN)/pip install --quiet 'ruff~=0.17.8' 'mypy~=2.5.0' 'clang-format~=23.1'

@@ -19,10 +19,24 @@ def device(request):
     return request.param
 
 
+@pytest.fixture
+def path(request, exact_and_repeatable):
+    """For `paths.over`."""
+    with request.param.planned():
+        yield request.param
+
+
 @pytest.fixture(autouse=True)
 def exact_and_repeatable(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.fixture(autouse=True)
+def memory_for_other_workers():
+    yield
+    if torch.cuda.memory_reserved() > 1 << 30:
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture

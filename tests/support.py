@@ -1,6 +1,7 @@
 """What the test files share: inputs, gradients, and the accuracy rule."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 import paddle_ops as po
 from paddle_ops._extension import extension
 
+GUARD_BYTES, POISON = 64, 0xFF
 FLOATS = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
 floats = pytest.mark.parametrize("dtype", FLOATS, ids=lambda dtype: str(dtype).removeprefix("torch."))
 
@@ -39,19 +41,35 @@ def has_clusters():
 
 
 @contextlib.contextmanager
-def plan_rank(rank):
-    """Runs fc's or the GRU's plan of this rank instead of its best."""
-    previous = extension.exchange_plan_rank(rank)
+def setting(name, value):
+    exchange = getattr(extension, f"exchange_{name}")
+    previous = exchange(value)
     try:
         yield
     finally:
-        extension.exchange_plan_rank(previous)
+        exchange(previous)
 
 
-def poison_free_memory():
-    """Fills the allocator's free blocks with NaN, so that an element nobody wrote shows."""
-    blocks = [torch.full((size,), -1, dtype=torch.int8, device="cuda") for size in [1 << 24] + [1 << 19] * 4]
-    del blocks
+def plan_rank(rank):
+    """Runs fc's or the GRU's plan of this rank instead of its best."""
+    return setting("plan_rank", rank)
+
+
+def poisoned():
+    """Results and scratch start as NaN, and so do some bytes past each result."""
+    return setting("poisons", True)
+
+
+def bytes_past(tensor):
+    """What the storage holds after the last element of a dense tensor."""
+    storage = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+    return storage[tensor.storage_offset() * tensor.itemsize + tensor.nbytes :]
+
+
+def is_intact(tensor):
+    """Whether a `poisoned` result has its guard bytes. One that torch made or viewed may have none."""
+    guard = bytes_past(tensor)
+    return len(guard) != GUARD_BYTES or (guard == POISON).all()
 
 
 def outputs_and_gradients(fn, inputs, seeds=None):
@@ -73,18 +91,18 @@ def relative_error(got, exact):
 class Oracle:
     """The accuracy rule: against float64, within twice the error of `stock` plus `units` rounding units."""
 
-    def __init__(self, stock, inputs, exact=None, units=1):
+    def __init__(self, stock, inputs, exact=None, units=1, seeds=None):
         self.inputs, self.units = inputs, units
-        self.stock, self.seeds = outputs_and_gradients(stock, inputs)
+        self.stock, self.seeds = outputs_and_gradients(stock, inputs, seeds)
         wide = [None if tensor is None else tensor.double() for tensor in inputs]
         self.exact, _ = outputs_and_gradients(exact or stock, wide, self.seeds)
 
     def check(self, fn, eps=None, label=""):
-        if self.inputs[0].is_cuda:
-            poison_free_memory()
-        results, _ = outputs_and_gradients(fn, self.inputs, self.seeds)
+        with poisoned():
+            results, _ = outputs_and_gradients(fn, self.inputs, self.seeds)
         for index, (got, stock, exact) in enumerate(zip(results, self.stock, self.exact, strict=True)):
             assert (got.shape, got.dtype) == (stock.shape, stock.dtype), f"{label} result {index}"
+            assert is_intact(got), f"{label} result {index}: written past its end"
             # In float64 the stock result is the exact one, and says nothing of its own error.
             floor = 1e-12 if got.dtype == torch.float64 else self.units * (eps or torch.finfo(got.dtype).eps)
             error, allowed = relative_error(got, exact), 2 * relative_error(stock, exact) + floor
@@ -93,3 +111,19 @@ class Oracle:
 
 def assert_accurate(fn, stock, inputs, **options):
     Oracle(stock, inputs, **options).check(fn)
+
+
+def assert_threads_equal_the_serial_run(fn, tensors, gemm_size):
+    """Runs both passes from two threads on two streams, between torch's own matmuls."""
+    square = randn(gemm_size, gemm_size)
+    want, seeds = outputs_and_gradients(fn, tensors)
+    torch.cuda.synchronize()
+
+    def run(_):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return [(square @ square, outputs_and_gradients(fn, tensors, seeds)[0])[1] for _ in range(3)]
+
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(run, range(2))
+    torch.cuda.synchronize()
+    assert all(all(map(torch.equal, got, want)) for got in first + second)

@@ -1,30 +1,18 @@
 import pytest
 import torch
-from support import kernels, randn
+from paths import CAST_TYPES
+from support import is_intact, kernels, poisoned, randn
 
 import paddle_ops as po
 
-NAMES = [
-    "bool",
-    "uint8",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "float8_e4m3fn",
-    "float8_e5m2",
-    "float16",
-    "bfloat16",
-    "float32",
-    "float64",
-]
-DTYPES = [getattr(torch, name) for name in NAMES]
 BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-sources = pytest.mark.parametrize("source", DTYPES, ids=NAMES)
+sources = pytest.mark.parametrize("source", CAST_TYPES, ids=str)
 
 
 def assert_same_as_torch(x, target):
-    got, want = po.cast(x, target), x.to(target)
+    with poisoned():
+        got, want = po.cast(x, target), x.to(target)
+    assert got is x or is_intact(got)
     assert (got.dtype, got.shape, got.stride()) == (want.dtype, want.shape, want.stride())
     same = got.view(BITS[target.itemsize]) == want.view(BITS[target.itemsize])
     if target.is_floating_point:
@@ -50,7 +38,7 @@ def encodings(dtype):
 @sources
 def test_every_pair_equals_torch(source):
     x = encodings(source)
-    for target in DTYPES:
+    for target in CAST_TYPES:
         assert_same_as_torch(x, target)
         assert_same_as_torch(x[1::3], target)
 
@@ -84,6 +72,17 @@ def test_layouts_are_kept_and_read_in_place(view, kernel):
     x = view(randn(4, 5, 6, 11))
     assert_same_as_torch(x, torch.bfloat16)
     assert kernels(po.cast, x, torch.bfloat16) == [kernel]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("step", [1, 2], ids=["flat", "strided"])
+def test_overflow_rounding_and_range(step):
+    def spaced(values, dtype=torch.float32):
+        return torch.tensor(values * 9, dtype=dtype, device="cuda").repeat_interleave(step)[::step]
+
+    assert_same_as_torch(spaced([448, 464, 465, 1000, torch.inf]), torch.float8_e4m3fn)
+    assert po.cast(spaced([1 + 2**-11 + 2**-40], torch.float64), torch.float16).tolist() == [1] * 9
+    assert po.cast(spaced([-1, -2, -0.5, 255.9]), torch.uint8).tolist() == [255, 254, 0, 255] * 9
 
 
 def test_same_dtype_returns_the_input(device):

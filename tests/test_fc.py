@@ -1,5 +1,6 @@
 import pytest
 import torch
+from formulas import ACTIVATIONS
 from support import (
     Oracle,
     capabilities,
@@ -16,15 +17,6 @@ from torch.nn import functional
 import paddle_ops as po
 from paddle_ops._extension import extension
 
-ACTIVATIONS = {
-    None: lambda x: x,
-    "relu": functional.relu,
-    "gelu": functional.gelu,
-    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
-    "silu": functional.silu,
-    "sigmoid": torch.sigmoid,
-    "tanh": torch.tanh,
-}
 few_and_many_rows = pytest.mark.parametrize("rows", [2, 300])
 
 
@@ -50,7 +42,10 @@ def each_plan(tensors, layout):
     fn = po.linear if layout == "NK" else lambda x, w, *others: po.fc(x, w.T.contiguous(), *others)
     for rank, plan in enumerate(extension.plans.fc(card(), m, k, n, tensors[0].dtype, layout == "NK", True)):
         with plan_rank(rank):
-            yield fn, f"{plan['strategy']} {plan['tile_rows']}x{plan['tile_columns']}/{plan['splits']}"
+            yield (
+                fn,
+                f"{plan['strategy']} {plan['tile_rows']}x{plan['tile_columns']}/{plan['splits']} {rank=}",
+            )
 
 
 @pytest.mark.gpu
@@ -70,6 +65,7 @@ def test_shapes(dtype, capability):
     "shape",
     [
         (1, 2048, 520),
+        (1, 20_001, 300),
         (7, 1001, 333),
         (13, 3000, 72),
         (40, 777, 1030),
@@ -116,8 +112,9 @@ def test_activations(device, dtype, activation):
 
 @pytest.mark.gpu
 def test_few_rows_are_one_launch_and_weights_are_not_copied():
-    x, weight, bias = inputs(1, 4096, 4096, torch.bfloat16)
-    padded = randn(4100, 4100, dtype=torch.bfloat16)
+    dtype = torch.bfloat16 if card().capability >= 80 else torch.float32
+    x, weight, bias = inputs(1, 4096, 4096, dtype)
+    padded = randn(4100, 4100, dtype=dtype)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     assert len(kernels(po.linear, x, weight, bias, "gelu")) == 1

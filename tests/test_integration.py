@@ -265,6 +265,25 @@ def test_compiles_to_one_graph(name, where):
         torch.testing.assert_close(got, want)
 
 
+@pytest.mark.gpu
+def test_inductor_is_told_the_true_strides():
+    """It asserts the strides of each operator's results, as the fake kernels gave them."""
+    torch.compiler.reset()
+    weight, gru = randn(8, 32), po.nn.GRU(32, 8).cuda()
+
+    def run(*inputs):
+        ops = [po.softmax, lambda x: po.log_softmax(x, 1), lambda x: po.layer_norm(x, 32)]
+        ops += [lambda x: po.cast(x, torch.float64), lambda x: po.linear(x, weight, None, "gelu")]
+        return [op(x) for x in inputs for op in [*ops, lambda x: gru(x[(0,) * (x.dim() - 3)])[0]]]
+
+    gapped = randn(12800).as_strided((2, 4, 7, 7, 32), (6400, 1600, 224, 32, 1))
+    tensors = [gapped, randn(32, 5, 3).transpose(0, 2)]
+    want, seeds = outputs_and_gradients(run, tensors)
+    got, _ = outputs_and_gradients(torch.compile(run, fullgraph=True), tensors, seeds)
+    torch.testing.assert_close(got, want)
+    assert [result.stride() for result in got[:-2]] == [result.stride() for result in want[:-2]]
+
+
 @pytest.mark.parametrize("where", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_gru_module_compiles_once_for_any_length_and_batch(where):
     torch.compiler.reset()

@@ -2,7 +2,19 @@ import itertools
 
 import pytest
 import torch
-from support import Oracle, capabilities, floats, misaligned, outputs_and_gradients, randn, relative_error
+from formulas import layer_norm as formula
+from support import (
+    POISON,
+    Oracle,
+    bytes_past,
+    capabilities,
+    floats,
+    misaligned,
+    outputs_and_gradients,
+    poisoned,
+    randn,
+    relative_error,
+)
 from torch.nn import functional
 
 import paddle_ops as po
@@ -14,13 +26,6 @@ def ours(x, weight=None, bias=None):
 
 def stock(x, weight=None, bias=None):
     return functional.layer_norm(x, x.shape[-1:], weight, bias)
-
-
-def formula(x, weight=None, bias=None):
-    variance, mean = torch.var_mean(x, -1, correction=0, keepdim=True)
-    return (x - mean) / (variance + 1e-5).sqrt() * (1 if weight is None else weight) + (
-        0 if bias is None else bias
-    )
 
 
 def inputs(rows, width, dtype=torch.float32, device="cuda", parameter_dtype=None):
@@ -83,13 +88,29 @@ def test_gradients_of_many_rows(device, rows, width):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_every_width_far_from_zero(dtype):
     source, parameters = randn(3 * 4097, dtype=dtype, shift=30), randn(2, 4104, dtype=dtype, shift=3)
-    errors = []
-    for width in [*range(8, 600), *range(600, 4098, 13)]:
+    errors, guards = [], []
+    for width in range(8, 4098):
         tensors = [source[: 3 * width].view(3, width), *parameters[:, :width]]
-        got, seeds = outputs_and_gradients(ours, tensors)
+        with poisoned():
+            got, seeds = outputs_and_gradients(ours, tensors)
+        guards += map(bytes_past, got)
         want, _ = outputs_and_gradients(formula, [tensor.double() for tensor in tensors], seeds)
         errors += [(a - b).norm() / b.norm() for a, b in zip(got, want, strict=True)]
     assert torch.stack(errors).max() < 1e-5 + torch.finfo(dtype).eps
+    assert torch.cat(guards).unique().tolist() == [POISON]
+
+
+@floats
+def test_the_narrowest_widths(device, dtype):
+    """A large eps keeps the gradients of so few columns from being all cancellation."""
+    for width in range(1, 8):
+        tensors = inputs(300, width, dtype, device)
+        got, seeds = outputs_and_gradients(
+            lambda x, *others: po.layer_norm(x, x.shape[1], *others, 1), tensors
+        )
+        want, _ = outputs_and_gradients(lambda *args: formula(*args, 1), [t.double() for t in tensors], seeds)
+        joined = [torch.cat([result.flatten() for result in results]) for results in (got, want)]
+        assert relative_error(*joined) < max(1e-12, 4 * torch.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

@@ -2,7 +2,19 @@ import math
 
 import pytest
 import torch
-from support import Oracle, assert_accurate, capabilities, floats, has_clusters, misaligned, randn
+from support import (
+    POISON,
+    Oracle,
+    assert_accurate,
+    bytes_past,
+    capabilities,
+    floats,
+    has_clusters,
+    misaligned,
+    outputs_and_gradients,
+    poisoned,
+    randn,
+)
 
 import paddle_ops as po
 
@@ -55,11 +67,18 @@ def test_rows_of_every_strategy(dtype, capability):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_every_width(dtype):
     source = randn(3 * 4097, dtype=dtype, shift=50)
-    errors = []
+    errors, gradient_errors, guards = [], [], []
     for width in range(1, 4098):
         x = source[: 3 * width].view(3, width)
-        errors.append((po.softmax(x) / x.double().softmax(-1) - 1).abs().max())
-    assert torch.stack(errors).max() < 8 * torch.finfo(torch.float32).eps + torch.finfo(dtype).eps
+        with poisoned():
+            (y, dx), [dy] = outputs_and_gradients(po.softmax, [x])
+        guards += map(bytes_past, (y, dx))
+        errors.append((y / x.double().softmax(-1) - 1).abs().max())
+        products = y.double() * dy
+        gradient_errors.append((dx - products + y * products.sum(-1, True)).norm() / products.norm())
+    worst = torch.stack([*errors, *gradient_errors]).max()
+    assert worst < 8 * torch.finfo(torch.float32).eps + torch.finfo(dtype).eps
+    assert torch.cat(guards).unique().tolist() == [POISON]
 
 
 @pytest.mark.gpu

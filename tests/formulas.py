@@ -1,0 +1,40 @@
+"""Each op in plain torch, to hold the kernels to."""
+
+import torch
+from torch.nn import functional
+
+from paddle_ops import _reference
+
+ACTIVATIONS = {
+    None: lambda x: x,
+    "relu": functional.relu,
+    "gelu": functional.gelu,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "silu": functional.silu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+}
+GRU_DEFAULTS = {"lengths": None, "resets": None, "reverse": False, "batch_first": False, "reset_after": True}
+GRU_DEFAULTS |= {"activation": "tanh", "gate_activation": "sigmoid"}
+
+
+def softmax(x, dim=-1, log=False, widens=False):
+    dtype = torch.promote_types(x.dtype, torch.float32) if widens else None
+    return (torch.log_softmax if log else torch.softmax)(x, dim, dtype=dtype)
+
+
+def layer_norm(x, weight=None, bias=None, eps=1e-5, widens=False):
+    """Spelled out, because torch's own kernel is wrong on some of the inputs that matter."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    variance, mean = torch.var_mean(wide, -1, correction=0, keepdim=True)
+    y = (wide - mean) / (variance + eps).sqrt()
+    y = y * (1 if weight is None else weight) + (0 if bias is None else bias)
+    return y if widens else y.to(x.dtype)
+
+
+def linear(x, weight, bias=None, activation=None, layout="NK"):
+    return ACTIVATIONS[activation](functional.linear(x, weight if layout == "NK" else weight.T, bias))
+
+
+def gru(*tensors, **options):
+    return _reference.gru(*tensors, **(GRU_DEFAULTS | options))

@@ -1,0 +1,380 @@
+"""Small problems that between them reach every kernel that a plan can choose.
+
+They are found by asking the planners, for cards of 16 SMs, on which small inputs reach the kernels meant
+for large ones. Run as a script, this launches each of them once, for compute-sanitizer.
+"""
+
+import argparse
+import contextlib
+import functools
+import itertools
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import formulas
+import pytest
+import torch
+from support import FLOATS, Oracle, outputs_and_gradients, plan_rank, randn, setting
+
+import paddle_ops as po
+from paddle_ops._extension import extension
+
+plans = extension.plans
+SM_COUNT = 16
+TF32_EPS = 2**-10
+HALVES = [torch.float16, torch.bfloat16]
+CAST_TYPES = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+CAST_TYPES += [torch.float8_e4m3fn, torch.float8_e5m2, *FLOATS]
+
+
+class SmallCard(NamedTuple):
+    capability: int
+    shared_kilobytes: int
+
+    @functools.cache  # noqa: B019  (there are four)
+    def limits(self):
+        clusters = [SM_COUNT // size if self.capability >= 90 and size > 1 else 0 for size in range(17)]
+        return plans.Card(self.capability, SM_COUNT, self.shared_kilobytes << 10, clusters, True)
+
+    @contextlib.contextmanager
+    def planned(self):
+        """A real card that has less than this one keeps its own limits, and so takes other plans."""
+        with (
+            setting("capability_limit", self.capability),
+            setting("sm_limit", SM_COUNT),
+            setting("shared_limit", self.shared_kilobytes << 10),
+        ):
+            yield
+
+
+CARDS = [SmallCard(90, 227), SmallCard(80, 99), SmallCard(70, 64), SmallCard(60, 48)]
+
+
+def softmax(x, dim=-1, log=False, widens=False):
+    return (po.log_softmax if log else po.softmax)(x, dim, torch.float32 if widens else None)
+
+
+def layer_norm(x, weight=None, bias=None, eps=1e-5, widens=False):
+    with torch.autocast("cuda", enabled=widens):
+        return po.layer_norm(x, x.shape[-1], weight, bias, eps)
+
+
+def linear(x, weight, bias=None, activation=None, layout="NK"):
+    if layout == "NK":
+        return po.linear(x, weight, bias, activation)
+    return po.fc(x, weight, bias, activation, in_num_col_dims=x.dim() - 1)
+
+
+def gru(x, *others, masked=False, function=po.gru, **options):
+    if masked:
+        steps, batch = (torch.arange(size, device=x.device) for size in x.shape[:2])
+        options = {
+            "lengths": len(x) - batch % (len(x) + 1),
+            "resets": (steps[:, None] + batch) % 5 == 3,
+        } | options
+    return function(x, *others, **options)
+
+
+def cast(x, step=1, function=po.cast):
+    return function(x[:, ::step], torch.float64 if x.dtype == torch.float64 else torch.float16)
+
+
+# By op: ours, and the same in plain torch.
+FUNCTIONS: dict[str, tuple[Callable, Callable]] = {
+    "softmax": (softmax, formulas.softmax),
+    "layer_norm": (layer_norm, formulas.layer_norm),
+    "fc": (linear, formulas.linear),
+    "gru": (gru, functools.partial(gru, function=formulas.gru)),
+    "cast": (cast, functools.partial(cast, function=torch.Tensor.to)),
+}
+
+
+@dataclass
+class Path:
+    op: str
+    shapes: list[tuple[int, ...]]  # of the input, and of the other operands
+    dtype: torch.dtype
+    strategies: list[str]  # of each pass, or whatever else sets its code apart within a kernel
+    kernels: list[tuple] = field(default_factory=list)  # what picks their instantiations, beside the types
+    options: dict = field(default_factory=dict)
+    parameter_dtype: torch.dtype | None = None
+    card: SmallCard = CARDS[0]
+    rank: int = 0
+    tf32: bool = False
+
+    def __str__(self):
+        sizes = "x".join(map(str, self.shapes[0]))
+        return "-".join([self.op, *self.strategies, sizes, str(self.dtype).removeprefix("torch.")])
+
+    @property
+    def eps(self):
+        return TF32_EPS if self.tf32 else None
+
+    @contextlib.contextmanager
+    def planned(self):
+        with self.card.planned(), plan_rank(self.rank), pytest.MonkeyPatch.context() as patch:
+            patch.setattr(torch.backends.cudnn, "allow_tf32", self.tf32)
+            yield
+
+    def make_inputs(self, fill=randn):
+        def make(index, shape):
+            is_weight = len(shape) == 2 and index > (self.op == "gru")
+            depth = shape[0 if self.options.get("layout") == "KN" else -1]
+            dtype = self.parameter_dtype if index > 0 and self.parameter_dtype else self.dtype
+            return fill(*shape, dtype=dtype, scale=max(depth, 4) ** -0.5 if is_weight else 1)
+
+        return [make(index, shape) for index, shape in enumerate(self.shapes)]
+
+    def ours(self, *tensors, **changes):
+        return FUNCTIONS[self.op][0](*tensors, **(self.options | changes))
+
+    def formula(self, *tensors, **changes):
+        return FUNCTIONS[self.op][1](*tensors, **(self.options | changes))
+
+    def oracle(self, tensors, make_seed=lambda output: torch.randn_like(output) + 0.5, **changes):
+        """The seeds lean to one side, so that a bias gradient of one element is not mostly cancellation."""
+        formula = functools.partial(self.formula, **changes)
+        outputs = formula(*tensors)
+        seeds = [make_seed(output) for output in ([outputs] if torch.is_tensor(outputs) else outputs)]
+        return Oracle(formula, tensors, units=2, seeds=seeds)
+
+
+def covering(paths, traits):
+    """The smallest paths that between them have every trait."""
+    seen, chosen = set(), []
+    for path in sorted(paths, key=lambda path: sum(map(math.prod, path.shapes))):
+        if new := set(traits(path)) - seen:
+            seen |= new
+            chosen.append(path)
+    return chosen
+
+
+def for_each_strategy(paths):
+    return covering(
+        paths, lambda path: [(path.op, path.dtype, *numbered) for numbered in enumerate(path.strategies)]
+    )
+
+
+def for_each_kernel(paths):
+    def traits(path):
+        types = (path.op, path.dtype, path.parameter_dtype, path.options.get("widens"))
+        return [(types, numbered) for numbered in [*enumerate(path.strategies), *enumerate(path.kernels)]]
+
+    return covering(paths, traits)
+
+
+def matrices(row_counts, most_elements):
+    widths = [(base << shift) + odd for base in (2, 3) for shift in range(1, 22) for odd in (0, 1)]
+    shapes = [(max(row_counts), 3), *itertools.product(row_counts, widths)]
+    return [shape for shape in shapes if math.prod(shape) <= most_elements]
+
+
+def row_traits(plan, rows, width):
+    ragged = width % plan["width"] != 0
+    walks = plan["shape"].grid // plan["slices"] * (plan["tile_rows"] or plan["rows_per_block"]) < rows
+    words = [plan["strategy"]] + ["ragged"] * ragged + ["walks"] * walks
+    words += ["combined"] * (plan["slices"] > plan["lanes"] and not ragged)
+    return "_".join(words), (plan["strategy"] in ("tile", "grid") and plan["strategy"], plan["packs"], ragged)
+
+
+ROW_COUNTS, MOST_ELEMENTS = (3, 24, 70, 2100), 5 << 20
+
+
+def softmax_paths(dtype, widens=False, row_counts=ROW_COUNTS, most_elements=MOST_ELEMENTS):
+    planned_as = torch.float32 if widens else dtype
+    shapes = [(*matrix, 1) for matrix in matrices(row_counts, most_elements)]
+    shapes += [
+        (outer, length, inner)
+        for outer in row_counts
+        for length, inner in [
+            (5, 3),
+            (5, 4101),
+            (21, 4101),
+            (500, 3),
+            (500, 8),
+            (3000, 3),
+            (3000, 8),
+            (40_000, 8),
+        ]
+        if outer * length * inner <= most_elements
+    ]
+    for card, shape in itertools.product(CARDS[:2], shapes):
+        strategies, kernels = [], []
+        for plan in (
+            plans.softmax(card.limits(), *shape, planned_as, backward) for backward in (False, True)
+        ):
+            if plan["strategy"] == "columns":
+                meeting = (
+                    "block" if plan["slices"] == 1 else "cluster" if plan["shape"].cluster > 1 else "twice"
+                )
+                strategy, kernel = f"columns_{meeting}", ("columns", plan["width"], shape[1] <= 8)
+            else:
+                strategy, kernel = row_traits(plan, shape[0] * shape[2], shape[1])
+            strategies.append(strategy + "_inner" * (shape[2] > 1 and plan["strategy"] == "tile"))
+            kernels.append(kernel)
+        yield Path("softmax", [shape], dtype, strategies, kernels, {"dim": 1, "widens": widens}, card=card)
+
+
+def layer_norm_paths(
+    dtype, parameter_dtype=None, widens=False, row_counts=ROW_COUNTS, most_elements=MOST_ELEMENTS
+):
+    planned_as = torch.float32 if widens else dtype
+    for card, (rows, width) in itertools.product(CARDS[:2], matrices(row_counts, most_elements)):
+        both = (
+            plans.layer_norm(card.limits(), rows, width, planned_as, backward) for backward in (False, True)
+        )
+        strategies, kernels = zip(*(row_traits(plan, rows, width) for plan in both), strict=True)
+        shapes = [(rows, width), (width,), (width,)]
+        yield Path(
+            "layer_norm", shapes, dtype, strategies, kernels, {"widens": widens}, parameter_dtype, card
+        )
+
+
+FC_SIZES = [(1, 1032, 40), (1, 333, 41), (300, 136, 1), (700, 136, 520), (700, 131, 517)]
+FC_SIZES += [
+    (m, k + odd, n + odd)
+    for m, k, n in [(5, 520, 72), (13, 520, 72), (200, 520, 8), (150, 520, 136)]
+    for odd in (0, 3)
+]
+
+
+def fc_paths(dtype, sizes=FC_SIZES):
+    for (m, k, n), layout, activation in itertools.product(sizes, ["NK", "KN"], ["silu", None]):
+        shapes = [(m, k), (n, k) if layout == "NK" else (k, n), (n,)]
+        for rank, plan in enumerate(
+            plans.fc(CARDS[0].limits(), m, k, n, dtype, layout == "NK", bool(activation))
+        ):
+            strategy, odd = plan["strategy"], k % 8 != 0
+            is_apt = {"dots": True, "few_rows": 1 < m < n, "few_columns": 1 < n < m}.get(
+                strategy, min(m, n) > 1
+            )
+            if not is_apt:
+                continue
+            words = ["column"] * (n == 1) + ["split"] * (plan["splits"] > 1) + ["odd"] * odd
+            name = "_".join([strategy, layout, *words])
+            tile = (plan["tile_rows"], plan["tile_columns"] if strategy.endswith("tiles") else 0)
+            walks = plan["row_tiles"] * plan["column_tiles"] > plan["shape"].grid
+            kernels = [(strategy, layout, odd, tile, walks), (activation, odd)]
+            yield Path(
+                "fc", shapes, dtype, [name], kernels, {"activation": activation, "layout": layout}, rank=rank
+            )
+
+
+def gru_shapes(steps, batch, size, hidden):
+    gates = 3 * hidden
+    return [(steps, batch, size), (batch, hidden), (gates, size), (gates, hidden), (gates,), (gates,)]
+
+
+# As (steps, batch, input size, hidden size). Ten steps go round the longest ring of inputs.
+GRU_SIZES = [(10, 9, 8, 4), (10, 9, 16, 8), (10, 9, 24, 13), (10, 9, 8, 32), (10, 9, 8, 64), (10, 9, 24, 104)]
+
+
+def gru_paths(dtype, sizes=GRU_SIZES, cards=CARDS[::2], maskings=(False, True)):
+    precisions = [False, True] if dtype == torch.float32 else [False]
+    for card, size, tf32, reset_after, masked in itertools.product(
+        cards, sizes, precisions, [True, False], maskings
+    ):
+        steps, batch, input_size, hidden = size
+        problem = (card.limits(), steps, batch, hidden, 1, dtype, tf32, reset_after)
+        passes = [plans.gru(*problem, False, 0 if masked else input_size), plans.gru(*problem, True, 0)]
+        for rank in range(max(map(len, passes))):
+            strategies, kernels = [], []
+            for plan in (ranked[rank % len(ranked)] for ranked in passes):
+                words = [plan["strategy"]] + ["mma"] * plan["tensor_cores"] + ["before"] * (not reset_after)
+                strategies.append("_".join(words + ["masked"] * masked))
+                units = plan["strategy"] == "warp" and plan["units"]
+                kernels.append((reset_after, plan["tensor_cores"], plan["words"], plan["width"], units))
+            kernels.append((strategies[0] != "fused" and input_size,))
+            options = {"reset_after": reset_after, "masked": masked}
+            yield Path("gru", gru_shapes(*size), dtype, strategies, kernels, options, None, card, rank, tf32)
+
+
+# A single step has no ranked plans. By name, the batch and hidden size that reach each of its kernels.
+GRU_STEPS = {"dot": (1, 16), "dot_odd": (1, 13), "dots": (3, 16), "dots_odd": (3, 13)}
+GRU_STEPS |= {"tiles": (40, 64), "large_tiles": (600, 128)}
+
+
+def gru_step_paths(dtype):
+    precisions = [False, True] if dtype == torch.float32 else [False]
+    for (name, (batch, hidden)), tf32, reset_after in itertools.product(
+        GRU_STEPS.items(), precisions, [True, False]
+    ):
+        strategy = "_".join(["step", name] + ["tf32"] * tf32 + ["before"] * (not reset_after))
+        shapes = gru_shapes(1, batch, hidden, hidden)
+        yield Path("gru", shapes, dtype, [strategy], options={"reset_after": reset_after}, tf32=tf32)
+
+
+def cast_paths(rows=301):
+    for name, step in [("flat", 1), ("strided", 2)]:
+        yield Path("cast", [(rows, 37)], torch.float32, [name], options={"step": step})
+
+
+def paths_in(dtype):
+    # The longest rows add a kernel that knows only the accumulator's type, and are slow under the sanitizer.
+    longest = {"most_elements": 7 << 20} if dtype.itemsize > 2 else {}
+    return itertools.chain(
+        softmax_paths(dtype),
+        layer_norm_paths(dtype, **longest),
+        fc_paths(dtype),
+        gru_paths(dtype),
+        gru_step_paths(dtype),
+    )
+
+
+@functools.cache
+def every_strategy():
+    """A path for each way through the code, in one 16-bit type and in float32."""
+    return for_each_strategy([*paths_in(torch.bfloat16), *paths_in(torch.float32), *cast_paths()])
+
+
+@functools.cache
+def every_kernel():
+    """And one for each instantiation too, but for those of `cast_every_pair`."""
+    paths = [path for dtype in FLOATS for path in paths_in(dtype)]
+    for dtype in HALVES:
+        paths += softmax_paths(dtype, widens=True)
+        paths += [path for widens in (False, True) for path in layer_norm_paths(dtype, torch.float32, widens)]
+    return for_each_kernel(paths)
+
+
+def over(paths):
+    """Runs a test for each path, which the `path` fixture puts in force."""
+    return pytest.mark.parametrize("path", paths, ids=str, indirect=True)
+
+
+def cast_every_pair():
+    for source, target in itertools.permutations(CAST_TYPES, 2):
+        x = torch.ones(1001, dtype=source).cuda()
+        for view in (x, x[1:], x[::2]):
+            po.cast(view, target)
+
+
+def launch(path):
+    """On inputs that take one launch each to make. Their mean gives layer_norm its second reduction."""
+    with path.planned():
+        outputs_and_gradients(
+            path.ours,
+            path.make_inputs(lambda *shape, dtype, scale: torch.rand(shape, dtype=dtype, device="cuda")),
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--paths", type=re.compile, default="", help="a regular expression for their names")
+    parser.add_argument("--skip-gemms", action="store_true", help="zero cuBLAS's results, and do not call it")
+    arguments = parser.parse_args()
+    with setting("skips_gemms", arguments.skip_gemms):
+        if arguments.paths.search("cast"):
+            cast_every_pair()
+        for path in every_kernel():
+            if arguments.paths.search(str(path)):
+                print(path, flush=True)
+                launch(path)
+    torch.cuda.synchronize()
+
+
+if __name__ == "__main__":
+    main()

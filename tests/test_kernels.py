@@ -1,0 +1,51 @@
+"""Every kernel that was compiled runs, and is accurate."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from paths import cast_every_pair, every_kernel, every_strategy, launch, over
+from support import card
+
+from paddle_ops._extension import extension
+
+
+@pytest.mark.gpu
+@over(every_kernel())
+def test_accuracy(path):
+    path.oracle(path.make_inputs()).check(path.ours, path.eps)
+
+
+@pytest.mark.gpu
+def test_no_kernel_is_left_unrun():
+    if not card().has_wgmma:
+        pytest.skip("only Hopper, with a 9.0 build, can run every kernel")
+    # The names under which the extension registers its kernels. All but `probe` are templates.
+    symbols = re.findall(rb"(?<=\0)_ZN10paddle_ops\w+Ev\w+(?=\0)", Path(extension.__file__).read_bytes())
+    compiled = {symbol.decode() for symbol in symbols}
+    start = extension.start_recording()
+    try:
+        cast_every_pair()
+        for path in every_kernel():
+            launch(path)
+    finally:
+        launched = {launch.symbol for launch in extension.stop_recording(start)} - {None}
+    assert not launched - compiled, "the search of the binary missed these"
+    unrun = "\n".join(sorted(map(torch._C._demangle, compiled - launched)))
+    assert not unrun, f"add a path to tests/paths.py for each of these, or stop compiling it:\n{unrun}"
+
+
+@pytest.mark.parametrize(
+    ("op", "strategies"),
+    [
+        ("softmax", "tile warp block cluster grid two_pass columns_block columns_cluster columns_twice"),
+        ("layer_norm", "tile warp block cluster grid two_pass"),
+        ("fc", "dots few_rows few_columns split_tiles persistent_tiles gemm"),
+        ("gru", "warp block cluster grid stepwise"),
+    ],
+)
+def test_the_hazards_meet_each_strategy_in_each_pass(op, strategies):
+    for index in (0, -1):
+        met = [path.strategies[index] for path in every_strategy() if path.op == op]
+        assert [name for name in strategies.split() if not any(each.startswith(name) for each in met)] == []

@@ -1,0 +1,194 @@
+"""The ways in which one op goes wrong, each tried on every strategy of that op."""
+
+import dataclasses
+import functools
+import math
+
+import pytest
+import torch
+from paths import CARDS, every_strategy, for_each_strategy, gru_paths, layer_norm_paths, over
+from support import outputs_and_gradients, relative_error
+
+import paddle_ops as po
+
+pytestmark = pytest.mark.gpu
+INF, NAN = math.inf, math.nan
+
+
+def paths_of(op, dtype=None, **options):
+    return [
+        path
+        for path in every_strategy()
+        if path.op == op and dtype in (None, path.dtype) and options.items() <= path.options.items()
+    ]
+
+
+def full(path, value):
+    return torch.full(path.shapes[0], value, dtype=path.dtype, device="cuda")
+
+
+@over(paths_of("softmax"))
+def test_partly_masked_rows(path):
+    length = path.shapes[0][1]
+    for start in (0, length // 2 - 1, length - 2):
+        x = full(path, -INF)
+        x[:, start : start + 2] = 0
+        (y, dx), _ = outputs_and_gradients(path.ours, [x], [torch.ones_like(x)])
+        assert torch.equal(y, (x == 0).to(y) / 2)
+        assert not dx.any()
+
+
+@over(paths_of("softmax"))
+def test_rows_of_nan_and_large_logits(path):
+    for first, last, expected in [(-INF, -INF, NAN), (-INF, NAN, NAN), (1e8, 1e8, 0.5), (-1000, -1000, 0.5)]:
+        x, want = full(path, -INF), full(path, expected * 0)
+        x[:, 0], x[:, -1] = first, last
+        want[:, [0, -1]] = expected
+        x[1], want[1] = -INF, 0  # an ordinary row among them
+        x[1, 1], want[1, 1] = 0, 1
+        torch.testing.assert_close(path.ours(x), want, equal_nan=True)
+        torch.testing.assert_close(path.ours(x, log=True), want.log(), equal_nan=True)
+
+
+@over(paths_of("softmax"))
+def test_log_softmax(path):
+    path.oracle(path.make_inputs(), log=True).check(functools.partial(path.ours, log=True))
+
+
+def repeating(path, pattern):
+    rows, width = path.shapes[0]
+    return torch.tensor(pattern, dtype=path.dtype, device="cuda").repeat(rows, width // len(pattern) + 1)[
+        :, :width
+    ]
+
+
+@over(paths_of("layer_norm", torch.float32))
+@pytest.mark.parametrize(
+    "pattern", [[40000, 40001, 40002, 40003], [99, 101]], ids=["cancellation", "padding"]
+)
+def test_rows_far_from_zero(path, pattern):
+    """The mean is rounded to float32, and nothing more may be lost."""
+    x = repeating(path, pattern)
+    assert (path.ours(x) - path.formula(x.double())).abs().max() < torch.finfo(x.dtype).eps * pattern[
+        0
+    ] + 1e-6
+    torch.testing.assert_close(path.ours(x).var(-1, correction=0), x.new_ones(len(x)), rtol=1e-4, atol=0)
+
+
+@over(for_each_strategy(layer_norm_paths(torch.float16)))
+def test_squares_that_overflow_float16(path):
+    x = repeating(path, [60000, -60000])
+    torch.testing.assert_close(path.ours(x), path.formula(x.double()).half())
+
+
+@over(paths_of("layer_norm"))
+def test_only_a_weight_or_only_a_bias(path):
+    x, weight, bias = path.make_inputs()
+    for tensors in ([x, weight, None], [x, None, bias], [x, None, None]):
+        path.oracle(tensors).check(path.ours)
+
+
+def fc_ones(path):
+    return [torch.ones(shape, dtype=path.dtype, device="cuda") for shape in path.shapes]
+
+
+@over(paths_of("fc"))
+def test_which_gelu(path):
+    """2.75 is exact in every type, and there the two differ by 6%."""
+    x, weight, bias = fc_ones(path)
+    x[:, 1:], bias[:] = 0, -3.75
+    for activation, expected in [("gelu", -0.00819435), ("gelu_tanh", -0.00772314)]:
+        y = path.ours(x, weight, bias, activation=activation)
+        torch.testing.assert_close(
+            y, torch.full_like(y, expected), rtol=1e-4 + 2 * torch.finfo(y.dtype).eps, atol=0
+        )
+
+
+@over(paths_of("fc"))
+def test_relu_keeps_nan(path):
+    x, weight, bias = fc_ones(path)
+    x[:, 2:], x[0, 0] = 0, NAN
+    y = path.ours(x, weight, bias, activation="relu")
+    assert y[0].isnan().all()
+    assert (y[1:] == 3).all()
+
+
+def gru_zeros(path):
+    return [torch.zeros(shape, dtype=path.dtype, device="cuda") for shape in path.shapes]
+
+
+@over([path for path in paths_of("gru") if not path.options.get("masked")])
+def test_gate_conventions(path):
+    hidden = path.shapes[1][1]
+    for gate, expected in [(1, 0.731059), (2, 0.880797 if path.options["reset_after"] else 0.952574)]:
+        x, hx, weight_ih, weight_hh, bias_ih, bias_hh = gru_zeros(path)
+        bias_hh.view(3, hidden)[gate] = 1
+        weight_hh[2 * hidden :].fill_diagonal_(gate == 2)
+        first = path.ours(x, hx + 1, weight_ih, weight_hh, bias_ih, bias_hh)[0][0]
+        torch.testing.assert_close(
+            first, torch.full_like(first, expected), rtol=1e-6 + torch.finfo(x.dtype).eps, atol=0
+        )
+
+
+@over(paths_of("gru", masked=True))
+@pytest.mark.parametrize("reverse", [False, True])
+def test_padding_reaches_nothing(path, reverse):
+    x, hx, *parameters = path.make_inputs()
+    lengths = torch.tensor([3, 10, 0, 7, 0, 1, 10, 9, 2], device="cuda")
+    padding = torch.arange(len(x), device="cuda")[:, None] >= lengths
+    x[padding] = NAN
+    run = functools.partial(path.ours, lengths=lengths, reverse=reverse)
+    path.oracle([x, hx, *parameters], lengths=lengths, reverse=reverse).check(run, path.eps)
+    (output, h_n, dx, *_), _ = outputs_and_gradients(run, [x, hx, *parameters])
+    assert torch.equal(h_n[lengths == 0], hx[lengths == 0])
+    assert not output[padding].any()
+    assert not dx[padding].any()
+
+
+@pytest.mark.parametrize("steps", [1, 4])
+@pytest.mark.parametrize("hidden", [5, 13, 201])
+def test_an_infinite_input_saturates_the_gates_of_a_padded_layer(steps, hidden):
+    """As the logarithm of a silent frame does. The units that pad a layer must not turn it into NaN."""
+    ours, stock = (namespace.GRU(7, hidden, bidirectional=True) for namespace in (po.nn, torch.nn))
+    stock.load_state_dict(ours.state_dict())
+    x = torch.randn(steps, 50, 7)
+    x[0, ::3, 2] = -INF
+    torch.testing.assert_close(ours.cuda()(x.cuda()), stock(x), check_device=False)
+
+
+@over(paths_of("gru", masked=True))
+def test_no_gradient_crosses_a_reset(path):
+    x, *others = path.make_inputs()
+    steps, batch = (torch.arange(size, device="cuda") for size in x.shape[:2])
+    lengths, resets = torch.full_like(batch, len(x)), steps[:, None] == batch
+    path.ours(x.requires_grad_(), *others, lengths=lengths, resets=resets)[1].sum().backward()
+    assert torch.equal(x.grad.any(-1), steps[:, None] >= batch)
+
+
+@over(paths_of("gru"))
+def test_backward_twice_from_h_n_alone_with_frozen_weights(path):
+    tensors = path.make_inputs()
+    _, (seed, state_seed) = outputs_and_gradients(path.ours, tensors)
+    want, _ = outputs_and_gradients(path.ours, tensors, [torch.zeros_like(seed), state_seed])
+    _, h_n = path.ours(tensors[0].requires_grad_(), tensors[1].requires_grad_(), *tensors[2:])
+    for retain_graph in (True, True, False):
+        got = torch.autograd.grad(h_n, tensors[:2], state_seed, retain_graph=retain_graph)
+        assert all(map(torch.equal, got, want[2:4]))
+        assert got[0].count_nonzero()
+
+
+LONG = gru_paths(torch.float32, [(65_536, 1, 4, 8), (65_536, 1, 4, 40)], CARDS[:1], [False])
+
+
+@over(
+    for_each_strategy(
+        dataclasses.replace(p, strategies=p.strategies[:1]) for p in LONG if p.options["reset_after"]
+    )
+)
+def test_more_steps_than_cudnn_allows(path):
+    x, hx, *parameters = gru_zeros(path)
+    parameters[2].view(3, -1)[2] = 1
+    expected = math.tanh(1) * (1 - 0.5 ** torch.arange(1, len(x) + 1, device="cuda").double())
+    output, _ = path.ours(x, hx, *parameters)
+    assert relative_error(output, expected[:, None, None].expand_as(output)) < 1e-6
+    assert relative_error(output[-1], expected[-1].expand_as(hx)) < 1e-6
