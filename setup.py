@@ -62,7 +62,7 @@ def cuda_extension(cuda_major: str) -> Extension:
 
 
 class StampedBuild(cpp_extension.BuildExtension):
-    """Records torch's version beside the extension, where it can be read without loading that."""
+    """Records what the extension was built for beside it, where that can be read without loading it."""
 
     def run(self) -> None:
         # ninja decides what is stale: setuptools would overlook new headers, architectures or torch.
@@ -72,8 +72,15 @@ class StampedBuild(cpp_extension.BuildExtension):
         # The source folder gets a copy too, because Python run from here imports that one.
         if not self.inplace:
             self.copy_extensions_to_source()
+        flags = cpp_extension._get_cuda_arch_flags() if torch.version.cuda else []
+        facts = {
+            "VERSION": self.distribution.get_version(),
+            "TORCH_VERSION": torch.__version__,
+            "ARCHITECTURES": ", ".join(flag.rpartition("=")[2] for flag in flags),
+        }
+        stamp = "".join(f'{name} = "{value}"\n' for name, value in facts.items())
         for package in (built.parent, Path("paddle_ops")):
-            (package / "_built_for.py").write_text(f'TORCH_VERSION = "{torch.__version__}"\n')
+            (package / "_built_for.py").write_text(stamp)
 
 
 cuda = torch.version.cuda

@@ -12,23 +12,24 @@ _REINSTALL = (
 )
 
 
-def _load() -> Any:
+def _read_build() -> Any:
     try:
-        built_for = import_module("paddle_ops._built_for").TORCH_VERSION
+        stamp = import_module("paddle_ops._built_for")
     except ModuleNotFoundError:
         raise ImportError(
             "paddle_ops has not been compiled: run `pip install .` in its source folder."
         ) from None
     # Checked first, because loading against another torch fails on a mangled symbol, or crashes.
-    if built_for != torch.__version__:
+    if (built_for := stamp.TORCH_VERSION) != torch.__version__:
         raise ImportError(
             f"paddle_ops was built for torch {built_for} but torch {torch.__version__} is installed: "
             f"{_REINSTALL}."
         )
-    return import_module("paddle_ops._C")
+    return stamp
 
 
-extension = _load()
+build = _read_build()
+extension: Any = import_module("paddle_ops._C")
 
 
 def operators(*tensors: object) -> Any:
