@@ -6,8 +6,11 @@ would not import beside the user's own.
 
 import ast
 import importlib.util
+import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 from typing import Any
 
 from setuptools.build_meta import *  # noqa: F403
@@ -16,11 +19,23 @@ from toolchain import find_cuda_home
 SUPPORTED_TORCH = "torch>=2.11,<2.15"
 
 
-def _expose_installed_packages() -> None:
+def _expose_packages_of(python: str | Path) -> None:
     # pip isolates a build through environment variables, which -E ignores.
-    command = [sys.executable, "-E", "-c", "import sys; print(sys.path[1:])"]
-    paths = ast.literal_eval(subprocess.check_output(command, text=True))
-    sys.path += [path for path in paths if path not in sys.path]
+    command = [python, "-E", "-c", "import sys; print((sys.version_info[:2], sys.path[1:]))"]
+    version, paths = ast.literal_eval(subprocess.check_output(command, text=True))
+    if version == sys.version_info[:2]:
+        sys.path += [path for path in paths if path not in sys.path]
+
+
+def _target_of_uv() -> Path:
+    """uv builds in an environment of its own, first on PATH, and does not say which one it installs into.
+
+    This follows its order: the active environment, then `.venv`, then the system's.
+    """
+    later_folders = os.environ["PATH"].partition(os.pathsep)[2]
+    on_path = Path(shutil.which("python3", path=later_folders) or sys.executable)
+    local = Path(os.environ.get("PWD", ""), ".venv", "bin", "python")
+    return local if local.exists() and not (on_path.parents[1] / "pyvenv.cfg").exists() else on_path
 
 
 def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:
@@ -40,4 +55,6 @@ def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:
 get_requires_for_build_editable = get_requires_for_build_wheel
 get_requires_for_build_sdist = get_requires_for_build_wheel
 
-_expose_installed_packages()
+_expose_packages_of(sys.executable)
+if "UV" in os.environ and importlib.util.find_spec("torch") is None:
+    _expose_packages_of(_target_of_uv())
