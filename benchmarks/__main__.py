@@ -5,6 +5,7 @@ import csv
 import importlib
 import importlib.metadata
 import importlib.util
+import math
 import re
 import statistics
 import sys
@@ -16,7 +17,7 @@ import torch
 
 from benchmarks.runner import OURS, PEERS, STOCK, Measurement, measure
 
-OPS = ["gru", "softmax", "layer_norm", "cast", "fc", "fc_activations"]
+OPS = ["gru", "gru_cell", "softmax", "layer_norm", "cast", "fc", "fc_activations"]
 SWEEPS = ["gru_sweep", "softmax_sweep", "layer_norm_sweep", "cast_sweep", "fc_sweep"]
 
 
@@ -25,7 +26,11 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--ops", nargs="+", choices=OPS + SWEEPS, default=OPS)
     parser.add_argument("--cases", type=re.compile, default="", help="a regular expression for case names")
     parser.add_argument(
-        "--skip", nargs="+", default=[], choices=["torch.compile", "liger", "cublaslt", "reset-before"]
+        "--skip",
+        nargs="+",
+        default=[],
+        choices=["torch.compile", "liger", "cublaslt", "reset-before", "eager"],
+        help="contenders, or the eager timing",
     )
     parser.add_argument("--csv", type=Path, default=Path("results/benchmarks.csv"))
     parser.add_argument("--list", action="store_true", help="print the selected cases, and stop")
@@ -52,7 +57,8 @@ def speedups(measurements: list[Measurement]) -> tuple[float, float, float]:
 
 
 def describe(device: float, eager: float, best: float) -> str:
-    return f"{device:5.2f}x torch, {eager:5.2f}x in eager time, {best:5.2f}x the best peer"
+    in_eager = "" if math.isnan(eager) else f" {eager:5.2f}x in eager time,"
+    return f"{device:5.2f}x torch,{in_eager} {best:5.2f}x the best peer"
 
 
 def summary(measurements: list[Measurement]) -> str:

@@ -4,9 +4,8 @@ import argparse
 import contextlib
 import copy
 import csv
-import statistics
+import math
 import sys
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -17,10 +16,12 @@ from torch import Tensor, nn
 import paddle_ops as po
 from benchmarks.model_zoo import WORKLOADS, Gpt2Decoder, Workload
 from benchmarks.runner import errors, peak_megabytes
+from benchmarks.timing import eager_microseconds
 
-TURNS = 9
+STEPS_PER_LOOP = 3  # with no synchronisation in between, as in training
+TURNS = 5
 SLACK = 1e-3  # TF32's rounding unit, which cuDNN and our GRU spend differently
-LINE = "{model:14}{contender:17}{ms:8.2f} ms {speedup:5.2f}x {peak_mb:7.0f} MB, error {error:.1e}"
+LINE = "{model:14}{contender:17}{ms:8.2f} ms {speedup:5.2f}x, GPU {kernel_ms:6.2f} ms, {peak_mb:7.0f} MB"
 
 Step = Callable[[], list[Tensor]]
 
@@ -49,18 +50,18 @@ def compiled(model: nn.Module) -> nn.Module:
     return model
 
 
-def milliseconds(steps: dict[str, Step]) -> dict[str, float]:
-    """The median wall time of each step. They take turns, because the host's speed drifts."""
-
-    def once(step: Step) -> float:
-        torch.cuda.synchronize()
-        start = time.perf_counter()
+def kernel_milliseconds(step: Step) -> float:
+    """How long the GPU is busy. Where this is far below the wall time, the host sets the pace."""
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True
+    ) as profile:
         step()
         torch.cuda.synchronize()
-        return 1e3 * (time.perf_counter() - start)
-
-    times = [[once(step) for step in steps.values()] for _ in range(TURNS)]
-    return dict(zip(steps, map(statistics.median, zip(*times, strict=True)), strict=True))
+    busy, end = 0.0, -math.inf
+    kernels = (event.time_range for event in profile.events() if event.device_type.name == "CUDA")
+    for kernel in sorted(kernels, key=lambda kernel: kernel.start):  # they may overlap
+        busy, end = busy + max(0, kernel.end - max(end, kernel.start)), max(end, kernel.end)
+    return busy / 1e3
 
 
 def measure(name: str, with_compile: bool) -> list[dict[str, object]]:
@@ -92,13 +93,15 @@ def measure(name: str, with_compile: bool) -> list[dict[str, object]]:
         ):
             raise ArithmeticError(f"{name}: {label} has errors {found[label]}, and eager {found['eager']}")
 
-    times = milliseconds(steps)
+    microseconds = eager_microseconds(list(steps.values()), STEPS_PER_LOOP, TURNS)
+    times = {label: each / 1e3 for label, each in zip(steps, microseconds, strict=True)}
     return [
         {
             "model": name,
             "contender": label,
             "ms": times[label],
             "speedup": times["eager"] / times[label],
+            "kernel_ms": kernel_milliseconds(step),
             "peak_mb": peak_megabytes(step),
             "error": max(found[label]),
         }
@@ -117,7 +120,9 @@ def main() -> None:
 
     arguments.csv.parent.mkdir(parents=True, exist_ok=True)
     with arguments.csv.open("w", newline="") as file:
-        writer = csv.DictWriter(file, ["model", "contender", "ms", "speedup", "peak_mb", "error"])
+        writer = csv.DictWriter(
+            file, ["model", "contender", "ms", "speedup", "kernel_ms", "peak_mb", "error"]
+        )
         writer.writeheader()
         for name in arguments.models:
             rows = measure(name, not arguments.no_compile)
@@ -127,4 +132,5 @@ def main() -> None:
                 print(LINE.format(**row), flush=True)
 
 
-main()
+if __name__ == "__main__":
+    main()

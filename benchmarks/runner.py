@@ -1,6 +1,7 @@
 """Checks and times one pass of one case."""
 
 import copy
+import math
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -116,7 +117,8 @@ def measure(case: Case, pass_name: str, skipped: Collection[str]) -> Iterator[Me
         del judge
 
         timed = [measurement for measurement in found if measurement.contender in calls]
-        eager = timing.eager_microseconds([each[0] for each in calls.values()])
+        firsts = [each[0] for each in calls.values()]
+        eager = [math.nan] * len(firsts) if "eager" in skipped else timing.eager_microseconds(firsts)
         for measurement, each, eager_us in zip(timed, calls.values(), eager, strict=True):
             measurement.eager_us, measurement.peak_mb = eager_us, peak_megabytes(each[0])
             measurement.device_us = timing.device_microseconds(each)

@@ -48,7 +48,7 @@ def device_microseconds(calls: Sequence[Call]) -> float:
     return statistics.median(seconds) / len(calls) * 1e6
 
 
-def eager_microseconds(calls: Sequence[Call]) -> list[float]:
+def eager_microseconds(calls: Sequence[Call], shortest_loop: int = 1, fewest_turns: int = 3) -> list[float]:
     """The median wall time of each call. Their loops take turns, because the host's speed drifts."""
 
     def loop(call: Call, count: int) -> float:
@@ -60,14 +60,14 @@ def eager_microseconds(calls: Sequence[Call]) -> list[float]:
         return (time.perf_counter() - start) / count
 
     once = [min(loop(call, 1), loop(call, 1)) for call in calls]
-    turns = 3 if max(once) > SECONDS_PER_FIGURE / 20 else 9
+    turns = fewest_turns if max(once) > SECONDS_PER_FIGURE / 20 else 9
     times: list[list[float]] = [[] for _ in calls]
     for _ in range(turns):
         # In a new order each time, and after one call, so that nobody always pays for the one before.
         for index in random.sample(range(len(calls)), len(calls)):
             calls[index]()
             times[index].append(
-                loop(calls[index], max(1, min(200, int(SECONDS_PER_FIGURE / 2 / once[index]))))
+                loop(calls[index], max(shortest_loop, min(200, int(SECONDS_PER_FIGURE / 2 / once[index]))))
             )
     return [statistics.median(each) * 1e6 for each in times]
 
