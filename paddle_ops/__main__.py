@@ -13,8 +13,8 @@ from torch.utils.benchmark import Timer
 import paddle_ops as po
 from paddle_ops._extension import build
 
-# Relative to the whole result. Rounding to bfloat16 alone gives 0.002.
-_LARGEST_ERROR = 0.02
+# Relative to the whole result. Rounding to float16 alone gives up to 0.001.
+_LARGEST_ERROR = 0.005
 
 
 class _Case(NamedTuple):
@@ -24,15 +24,15 @@ class _Case(NamedTuple):
     stock: Callable[..., Tensor]
 
 
-def _cases(scale: int) -> list[_Case]:
+def _cases(scale: int, device: str) -> list[_Case]:
     steps, rows, hidden = 4 * scale, 64 * scale, 256
-    stock_gru = torch.nn.GRU(hidden, hidden)
+    stock_gru = torch.nn.GRU(hidden, hidden, device=device, dtype=torch.float16)
     return [
         _Case(
             "gru",
             [(steps, 8, hidden), *(tuple(parameter.shape) for parameter in stock_gru.parameters())],
             lambda x, *parameters: po.gru(x, None, *parameters)[0],
-            lambda x, *_: stock_gru.to(x)(x)[0],
+            lambda x, *_: stock_gru(x)[0],
         ),
         _Case("softmax", [(scale, 32000)], po.softmax, lambda x: x.softmax(-1)),
         _Case(
@@ -53,7 +53,7 @@ def _cases(scale: int) -> list[_Case]:
 
 def _operands(case: _Case, device: str) -> list[Tensor]:
     input, *parameters = (torch.randn(shape, device=device) for shape in case.shapes)
-    return [input.bfloat16(), *((parameter / 16).bfloat16() for parameter in parameters)]
+    return [input.half(), *((parameter / 16).half() for parameter in parameters)]
 
 
 def _error(case: _Case, device: str) -> float:
@@ -79,13 +79,14 @@ def _speed(case: _Case) -> str:
 
 def _main() -> int:
     has_gpu = torch.cuda.is_available()
+    device = "cuda" if has_gpu else "cpu"
     versions = f"torch {torch.__version__}, CUDA {torch.version.cuda}, Python {platform.python_version()}"
     print(f"paddle_ops {build.VERSION}, {versions}")
     print("Built for:", build.ARCHITECTURES or "the CPU only")
     if has_gpu:
         major, minor = torch.cuda.get_device_capability()
         print(f"Card: {torch.cuda.get_device_name()}, capability {major}.{minor}")
-        print("Errors are of both passes in bfloat16, and times of an eager forward pass.\n")
+        print("Errors are of both passes in float16, and times of an eager forward pass.\n")
     else:
         print("No GPU: only the reference can be checked, and nothing is timed.\n")
 
@@ -95,8 +96,8 @@ def _main() -> int:
         f"{'input':>12} {'ours, us':>9} {'torch, us':>9} {'speed-up':>9}" * has_gpu,
     )
     passed = []
-    for small, large in zip(_cases(2), _cases(128), strict=True):
-        error = _error(small, "cuda" if has_gpu else "cpu")
+    for small, large in zip(_cases(2, device), _cases(128, device), strict=True):
+        error = _error(small, device)
         passed.append(error < _LARGEST_ERROR)
         print(
             f"{small.name:11}{'ok' if passed[-1] else 'WRONG':7}{error:7.4f}",
