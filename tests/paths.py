@@ -18,6 +18,7 @@ import formulas
 import pytest
 import torch
 from support import FLOATS, Oracle, outputs_and_gradients, plan_rank, randn, setting
+from torch.utils._pytree import tree_leaves
 
 import paddle_ops as po
 from paddle_ops._extension import extension
@@ -134,11 +135,11 @@ class Path:
     def formula(self, *tensors, **changes):
         return FUNCTIONS[self.op][1](*tensors, **(self.options | changes))
 
-    def oracle(self, tensors, make_seed=lambda output: torch.randn_like(output) + 0.5, **changes):
+    def oracle(self, tensors, **changes):
         """The seeds lean to one side, so that a bias gradient of one element is not mostly cancellation."""
         formula = functools.partial(self.formula, **changes)
         outputs = formula(*tensors)
-        seeds = [make_seed(output) for output in ([outputs] if torch.is_tensor(outputs) else outputs)]
+        seeds = [torch.randn_like(output) + 0.5 for output in tree_leaves(outputs)]
         return Oracle(formula, tensors, units=2, seeds=seeds)
 
 
@@ -181,31 +182,18 @@ def row_traits(plan, rows, width):
 
 
 ROW_COUNTS, MOST_ELEMENTS = (3, 24, 70, 2100), 5 << 20
+LENGTHS_AND_INNERS = [(5, 3), (5, 4101), (21, 4101), (500, 3), (500, 8), (3000, 3), (3000, 8), (40_000, 8)]
 
 
 def softmax_paths(dtype, widens=False, row_counts=ROW_COUNTS, most_elements=MOST_ELEMENTS):
     planned_as = torch.float32 if widens else dtype
     shapes = [(*matrix, 1) for matrix in matrices(row_counts, most_elements)]
-    shapes += [
-        (outer, length, inner)
-        for outer in row_counts
-        for length, inner in [
-            (5, 3),
-            (5, 4101),
-            (21, 4101),
-            (500, 3),
-            (500, 8),
-            (3000, 3),
-            (3000, 8),
-            (40_000, 8),
-        ]
-        if outer * length * inner <= most_elements
-    ]
+    columns = [(outer, *sizes) for outer in row_counts for sizes in LENGTHS_AND_INNERS]
+    shapes += [shape for shape in columns if math.prod(shape) <= most_elements]
     for card, shape in itertools.product(CARDS[:2], shapes):
         strategies, kernels = [], []
-        for plan in (
-            plans.softmax(card.limits(), *shape, planned_as, backward) for backward in (False, True)
-        ):
+        for backward in (False, True):
+            plan = plans.softmax(card.limits(), *shape, planned_as, backward)
             if plan["strategy"] == "columns":
                 meeting = (
                     "block" if plan["slices"] == 1 else "cluster" if plan["shape"].cluster > 1 else "twice"
@@ -244,14 +232,11 @@ FC_SIZES += [
 def fc_paths(dtype, sizes=FC_SIZES):
     for (m, k, n), layout, activation in itertools.product(sizes, ["NK", "KN"], ["silu", None]):
         shapes = [(m, k), (n, k) if layout == "NK" else (k, n), (n,)]
-        for rank, plan in enumerate(
-            plans.fc(CARDS[0].limits(), m, k, n, dtype, layout == "NK", bool(activation))
-        ):
+        ranked = plans.fc(CARDS[0].limits(), m, k, n, dtype, layout == "NK", bool(activation))
+        is_meant_for = {"dots": True, "few_rows": 1 < m < n, "few_columns": 1 < n < m}
+        for rank, plan in enumerate(ranked):
             strategy, odd = plan["strategy"], k % 8 != 0
-            is_apt = {"dots": True, "few_rows": 1 < m < n, "few_columns": 1 < n < m}.get(
-                strategy, min(m, n) > 1
-            )
-            if not is_apt:
+            if not is_meant_for.get(strategy, min(m, n) > 1):
                 continue
             words = ["column"] * (n == 1) + ["split"] * (plan["splits"] > 1) + ["odd"] * odd
             name = "_".join([strategy, layout, *words])

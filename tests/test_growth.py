@@ -1,4 +1,7 @@
-"""At ten times the size along any axis, time and memory grow no faster than the work."""
+"""At ten times the size along any axis, time and memory grow no faster than the work.
+
+The times mean little while other processes use the GPU.
+"""
 
 import pytest
 import torch
