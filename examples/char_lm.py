@@ -20,7 +20,6 @@ import torch
 from torch import Tensor, distributed
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
-from tqdm import trange
 
 import paddle_ops as po
 
@@ -85,12 +84,12 @@ def train(text: Tensor, vocabulary: int, size: Size, ours: bool) -> Run:
         return loss.item()  # waits for the device
 
     losses, seconds = [], []
-    progress = trange(size.steps, desc="paddle_ops" if ours else "torch     ", disable=RANK > 0)
-    for _ in progress:
+    for done in range(1, size.steps + 1):
         start = time.perf_counter()
         losses.append(step())
         seconds.append(time.perf_counter() - start)
-        progress.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
+        if RANK == 0 and done % max(1, size.steps // 5) == 0:
+            print(f"{'paddle_ops' if ours else 'torch'}, step {done}: loss {losses[-1]:.3f}", file=sys.stderr)
     return Run(statistics.mean(losses[-max(1, size.steps // 10) :]), 1e3 * statistics.median(seconds), step)
 
 
