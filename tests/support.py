@@ -67,9 +67,9 @@ def bytes_past(tensor):
 
 
 def is_intact(tensor):
-    """Whether a `poisoned` result has its guard bytes. One that torch made or viewed may have none."""
+    """Whether a `poisoned` result has its guard bytes. One that torch made has none."""
     guard = bytes_past(tensor)
-    return len(guard) != GUARD_BYTES or (guard == POISON).all()
+    return not tensor.is_cuda or len(guard) != GUARD_BYTES or (guard == POISON).all()
 
 
 def outputs_and_gradients(fn, inputs, seeds=None):

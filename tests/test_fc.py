@@ -27,7 +27,13 @@ def inputs(m, k, n, dtype=torch.float32, device="cuda"):
 
 def check(tensors, activation):
     """Both layouts. A bias gradient can be a single sum, whose rounding is luck, hence two units."""
-    oracle = Oracle(lambda *args: ACTIVATIONS[activation](functional.linear(*args)), tensors, units=2)
+    sums = functional.linear(*(None if tensor is None else tensor.double() for tensor in tensors))
+    seed = torch.randn_like(sums, dtype=tensors[0].dtype)
+    if activation == "relu":  # a float32 sum this near the kink may land on either side of it
+        seed[sums.abs() < 1e-6] = 0
+    oracle = Oracle(
+        lambda *args: ACTIVATIONS[activation](functional.linear(*args)), tensors, units=2, seeds=[seed]
+    )
     label = f"{list(tensors[0].shape)} {list(tensors[1].shape)} {activation}"
     oracle.check(lambda *args: po.linear(*args, activation), label=f"linear {label}")
     oracle.check(
