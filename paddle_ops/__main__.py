@@ -71,7 +71,8 @@ def _error(case: _Case, device: str) -> float:
 def _speed(case: _Case) -> str:
     operands = _operands(case, "cuda")
     ours, stock = (
-        1e6 * Timer("call(*operands)", globals={"call": call, "operands": operands}).timeit(20).mean
+        1e6
+        * Timer("call(*operands)", globals={"call": call, "operands": operands}).blocked_autorange().median
         for call in (case.ours, case.stock)
     )
     return f"{'x'.join(map(str, case.shapes[0])):>12} {ours:9.0f} {stock:9.0f} {stock / ours:8.1f}x"
