@@ -248,6 +248,10 @@ def fc_paths(dtype, sizes=FC_SIZES):
             )
 
 
+def tf32_settings(dtype):
+    return [False, True] if dtype == torch.float32 else [False]
+
+
 def gru_shapes(steps, batch, size, hidden):
     gates = 3 * hidden
     return [(steps, batch, size), (batch, hidden), (gates, size), (gates, hidden), (gates,), (gates,)]
@@ -258,9 +262,8 @@ GRU_SIZES = [(10, 9, 8, 4), (10, 9, 16, 8), (10, 9, 24, 13), (10, 9, 8, 32), (10
 
 
 def gru_paths(dtype, sizes=GRU_SIZES, cards=CARDS[::2], maskings=(False, True)):
-    precisions = [False, True] if dtype == torch.float32 else [False]
     for card, size, tf32, reset_after, masked in itertools.product(
-        cards, sizes, precisions, [True, False], maskings
+        cards, sizes, tf32_settings(dtype), [True, False], maskings
     ):
         steps, batch, input_size, hidden = size
         problem = (card.limits(), steps, batch, hidden, 1, dtype, tf32, reset_after)
@@ -283,9 +286,8 @@ GRU_STEPS |= {"tiles": (40, 64), "large_tiles": (600, 128)}
 
 
 def gru_step_paths(dtype):
-    precisions = [False, True] if dtype == torch.float32 else [False]
     for (name, (batch, hidden)), tf32, reset_after in itertools.product(
-        GRU_STEPS.items(), precisions, [True, False]
+        GRU_STEPS.items(), tf32_settings(dtype), [True, False]
     ):
         strategy = "_".join(["step", name] + ["tf32"] * tf32 + ["before"] * (not reset_after))
         shapes = gru_shapes(1, batch, hidden, hidden)

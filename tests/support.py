@@ -28,6 +28,11 @@ def misaligned(tensor):
     return buffer[1:].view(tensor.shape).copy_(tensor)
 
 
+def transposed(tensor):
+    """The same values, with the first axis innermost."""
+    return tensor.transpose(0, -1).contiguous().transpose(0, -1)
+
+
 def kernels(fn, *args, **kwargs):
     return [launch.kernel for launch in po.debug.explain(fn, *args, **kwargs)]
 

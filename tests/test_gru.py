@@ -17,6 +17,7 @@ from support import (
     outputs_and_gradients,
     plan_rank,
     randn,
+    transposed,
 )
 
 import paddle_ops as po
@@ -202,7 +203,7 @@ def test_optional_strided_and_misaligned_operands(device, hidden):
     for absent in (1, 4, 5):
         check([None if index == absent else tensor for index, tensor in enumerate(tensors)])
     check([misaligned(tensor) for tensor in tensors])
-    check([tensor.transpose(0, -1).contiguous().transpose(0, -1) for tensor in tensors])
+    check([transposed(tensor) for tensor in tensors])
     check(
         [tensors[0][:, :4], tensors[1], *tensors[2:]],
         batch_first=True,

@@ -15,7 +15,7 @@ from paths import (
     over,
     softmax_paths,
 )
-from support import assert_threads_equal_the_serial_run, misaligned, outputs_and_gradients
+from support import assert_threads_equal_the_serial_run, misaligned, outputs_and_gradients, transposed
 
 pytestmark = pytest.mark.gpu
 on_every_strategy = over(every_strategy())
@@ -23,10 +23,6 @@ on_every_strategy = over(every_strategy())
 
 def with_gaps(tensor):
     return torch.stack([tensor, tensor * torch.nan], -1)[..., 0]
-
-
-def transposed(tensor):
-    return tensor.transpose(0, -1).contiguous().transpose(0, -1)
 
 
 def in_wider_rows(tensor):

@@ -23,15 +23,15 @@ def paths_of(op, dtype=None, **options):
     ]
 
 
-def full(path, value):
-    return torch.full(path.shapes[0], value, dtype=path.dtype, device="cuda")
+def filled(path, value):
+    return [torch.full(shape, value, dtype=path.dtype, device="cuda") for shape in path.shapes]
 
 
 @over(paths_of("softmax"))
 def test_partly_masked_rows(path):
     length = path.shapes[0][1]
     for start in (0, length // 2 - 1, length - 2):
-        x = full(path, -INF)
+        [x] = filled(path, -INF)
         x[:, start : start + 2] = 0
         (y, dx), _ = outputs_and_gradients(path.ours, [x], [torch.ones_like(x)])
         assert torch.equal(y, (x == 0).to(y) / 2)
@@ -41,7 +41,7 @@ def test_partly_masked_rows(path):
 @over(paths_of("softmax"))
 def test_rows_of_nan_and_large_logits(path):
     for first, last, expected in [(-INF, -INF, NAN), (-INF, NAN, NAN), (1e8, 1e8, 0.5), (-1000, -1000, 0.5)]:
-        x, want = full(path, -INF), full(path, expected * 0)
+        [x], [want] = filled(path, -INF), filled(path, expected * 0)
         x[:, 0], x[:, -1] = first, last
         want[:, [0, -1]] = expected
         x[1], want[1] = -INF, 0  # an ordinary row among them
@@ -57,9 +57,8 @@ def test_log_softmax(path):
 
 def repeating(path, pattern):
     rows, width = path.shapes[0]
-    return torch.tensor(pattern, dtype=path.dtype, device="cuda").repeat(rows, width // len(pattern) + 1)[
-        :, :width
-    ]
+    period = torch.tensor(pattern, dtype=path.dtype, device="cuda")
+    return period.repeat(rows, width // len(pattern) + 1)[:, :width]
 
 
 @over(paths_of("layer_norm", torch.float32))
@@ -69,10 +68,9 @@ def repeating(path, pattern):
 def test_rows_far_from_zero(path, pattern):
     """The mean is rounded to float32, and nothing more may be lost."""
     x = repeating(path, pattern)
-    assert (path.ours(x) - path.formula(x.double())).abs().max() < torch.finfo(x.dtype).eps * pattern[
-        0
-    ] + 1e-6
-    torch.testing.assert_close(path.ours(x).var(-1, correction=0), x.new_ones(len(x)), rtol=1e-4, atol=0)
+    y, allowed = path.ours(x), torch.finfo(x.dtype).eps * pattern[0] + 1e-6
+    assert (y - path.formula(x.double())).abs().max() < allowed
+    torch.testing.assert_close(y.var(-1, correction=0), x.new_ones(len(x)), rtol=1e-4, atol=0)
 
 
 @over(for_each_strategy(layer_norm_paths(torch.float16)))
@@ -88,14 +86,10 @@ def test_only_a_weight_or_only_a_bias(path):
         path.oracle(tensors).check(path.ours)
 
 
-def fc_ones(path):
-    return [torch.ones(shape, dtype=path.dtype, device="cuda") for shape in path.shapes]
-
-
 @over(paths_of("fc"))
 def test_which_gelu(path):
     """2.75 is exact in every type, and there the two differ by 6%."""
-    x, weight, bias = fc_ones(path)
+    x, weight, bias = filled(path, 1)
     x[:, 1:], bias[:] = 0, -3.75
     for activation, expected in [("gelu", -0.00819435), ("gelu_tanh", -0.00772314)]:
         y = path.ours(x, weight, bias, activation=activation)
@@ -106,22 +100,18 @@ def test_which_gelu(path):
 
 @over(paths_of("fc"))
 def test_relu_keeps_nan(path):
-    x, weight, bias = fc_ones(path)
+    x, weight, bias = filled(path, 1)
     x[:, 2:], x[0, 0] = 0, NAN
     y = path.ours(x, weight, bias, activation="relu")
     assert y[0].isnan().all()
     assert (y[1:] == 3).all()
 
 
-def gru_zeros(path):
-    return [torch.zeros(shape, dtype=path.dtype, device="cuda") for shape in path.shapes]
-
-
 @over([path for path in paths_of("gru") if not path.options.get("masked")])
 def test_gate_conventions(path):
     hidden = path.shapes[1][1]
     for gate, expected in [(1, 0.731059), (2, 0.880797 if path.options["reset_after"] else 0.952574)]:
-        x, hx, weight_ih, weight_hh, bias_ih, bias_hh = gru_zeros(path)
+        x, hx, weight_ih, weight_hh, bias_ih, bias_hh = filled(path, 0)
         bias_hh.view(3, hidden)[gate] = 1
         weight_hh[2 * hidden :].fill_diagonal_(gate == 2)
         first = path.ours(x, hx + 1, weight_ih, weight_hh, bias_ih, bias_hh)[0][0]
@@ -186,7 +176,7 @@ LONG = gru_paths(torch.float32, [(65_536, 1, 4, 8), (65_536, 1, 4, 40)], CARDS[:
     )
 )
 def test_more_steps_than_cudnn_allows(path):
-    x, hx, *parameters = gru_zeros(path)
+    x, hx, *parameters = filled(path, 0)
     parameters[2].view(3, -1)[2] = 1
     expected = math.tanh(1) * (1 - 0.5 ** torch.arange(1, len(x) + 1, device="cuda").double())
     output, _ = path.ours(x, hx, *parameters)

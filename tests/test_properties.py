@@ -27,13 +27,13 @@ def generated(test):
     )
 
 
-def sizes(largest, smallest=1):
+def sizes(largest):
     """As many small ones as large ones, and many near a power of two."""
     near_power = st.builds(
         lambda power, off: 2**power + off, st.integers(0, largest.bit_length() - 1), st.integers(-1, 1)
     )
     spread = st.floats(0, math.log2(largest)).map(lambda power: round(2**power))
-    return (near_power | spread).map(lambda size: min(max(size, smallest), largest))
+    return (near_power | spread).map(lambda size: min(max(size, 1), largest))
 
 
 @st.composite
