@@ -180,5 +180,7 @@ def test_more_steps_than_cudnn_allows(path):
     parameters[2].view(3, -1)[2] = 1
     expected = math.tanh(1) * (1 - 0.5 ** torch.arange(1, len(x) + 1, device="cuda").double())
     output, _ = path.ours(x, hx, *parameters)
-    assert relative_error(output, expected[:, None, None].expand_as(output)) < 1e-6
-    assert relative_error(output[-1], expected[-1].expand_as(hx)) < 1e-6
+    expected = expected[:, None, None].expand_as(output)
+    torch.testing.assert_close(output, expected.float())
+    assert relative_error(output, expected) < 1e-6
+    assert relative_error(output[-1], expected[-1]) < 1e-6
