@@ -41,6 +41,10 @@ RowPlan plan_backward(const Problem& problem, const DeviceLimits& device);
 void forward(Context& context, const ForwardParams& params);
 void backward(Context& context, const BackwardParams& params);
 
+// Each type has a file in instances/: together they would take longer than the rest of a parallel build.
+template <class In>
+void run_forward(Context& context, const ForwardParams& params, const RowPlan& plan);
+
 // Each team writes its sums of both parameters' gradients to `partials`, [teams, 2, columns], unless that is
 // null.
 void run_backward_tiles(Context& context, const BackwardParams& params, const RowPlan& plan, void* partials);

@@ -19,12 +19,19 @@ class InverseDeviation {
   bool is_stored_;
 };
 
+// Calls `body.operator()<Parameter, Out>()` with the types that go with the problem's input.
+template <class In, class Body>
+void with_other_types(const Problem& problem, Body&& body) {
+  if (problem.parameter_type == problem.input_type) return body.template operator()<In, In>();
+  if (problem.output_type == problem.input_type) return body.template operator()<Accumulator<In>, In>();
+  body.template operator()<Accumulator<In>, Accumulator<In>>();
+}
+
 // Calls `body.operator()<In, Parameter, Out>()` with the problem's types.
 template <class Body>
 void with_types(const Problem& problem, Body&& body) {
-  with_float_types(problem.input_type, problem.parameter_type, [&]<class In, class Parameter>() {
-    if (problem.output_type == problem.input_type) return body.template operator()<In, Parameter, In>();
-    body.template operator()<In, Parameter, Parameter>();
+  with_float_type(problem.input_type, [&]<class In>() {
+    with_other_types<In>(problem, [&]<class... Others>() { body.template operator()<In, Others...>(); });
   });
 }
 

@@ -1,9 +1,10 @@
 // Layer norm forward. RowPlan says which threads hold a row, and RowTeam how they reduce. Any length.
+#pragma once
+
 #include "common/row_kernels.cuh"
 #include "layer_norm/types.cuh"
 
 namespace paddle_ops::layer_norm {
-namespace {
 
 // Within two units, which is enough for a mean that is corrected afterwards, and for its correction.
 __device__ inline float roughly_divide(float sum, float count) { return __fdividef(sum, fmaxf(count, 1)); }
@@ -125,11 +126,9 @@ struct Forward : UnaryPass<ForwardParams, In, Out> {
   };
 };
 
-}  // namespace
-
-void forward(Context& context, const ForwardParams& params) {
-  const RowPlan plan = plan_forward(params.problem, context.device);
-  with_types(params.problem, [&]<class In, class Parameter, class Out>() {
+template <class In>
+void run_forward(Context& context, const ForwardParams& params, const RowPlan& plan) {
+  with_other_types<In>(params.problem, [&]<class Parameter, class Out>() {
     run_row_pass<Forward<In, Parameter, Out>>(context, PADDLE_OPS_ROW_NAMES("layer_norm"), plan, params);
   });
 }
