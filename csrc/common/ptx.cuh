@@ -124,22 +124,12 @@ __device__ void copy_async(void* shared, const void* global, bool wanted = true)
 #endif
 }
 
-// One element into a slot of at least a word. A 16-bit one in the upper half of its word lands in the upper
-// half of the slot, because the smallest copy is a word.
+// One element into a slot of at least a word. The smallest copy is a word, so a 16-bit element brings its
+// neighbour, which must exist, and keeps its half.
 template <class T>
 __device__ void copy_element_async(void* slot, const T* element) {
-  if constexpr (sizeof(T) >= 4) {
-    copy_async<sizeof(T)>(slot, element);
-  } else {
-    const int upper = reinterpret_cast<uintptr_t>(element) / 2 % 2;
-#if __CUDA_ARCH__ >= 800
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(slot)),
-                 "l"(element - upper), "r"(2 + 2 * upper)
-                 : "memory");
-#else
-    static_cast<T*>(slot)[upper] = *element;
-#endif
-  }
+  constexpr int kBytes = sizeof(T) < 4 ? 4 : sizeof(T);
+  copy_async<kBytes>(slot, element - reinterpret_cast<uintptr_t>(element) % kBytes / sizeof(T));
 }
 
 __device__ inline void commit_copies() {

@@ -63,9 +63,10 @@ void* Repacker::allocate(const Extents& sizes) {
   return context_.scratch(sizes[0] * sizes[1] * sizes[2] * size_of(dtype_));
 }
 
-void Repacker::resize(const void* source, const Extents& from, void* destination, const Extents& to) {
+void Repacker::resize(const void* source, const Extents& from, void* destination, const Extents& to,
+                      bool repeats_last_row) {
   if (source && destination)
-    jobs_.at(count_++) = {source, destination, from, {from[1] * from[2], from[2], 1}, to};
+    jobs_.at(count_++) = {source, destination, from, {from[1] * from[2], from[2], 1}, to, repeats_last_row};
 }
 
 void Repacker::repeat(const void* row, void* destination, int64_t rows, int64_t columns) {
@@ -76,8 +77,7 @@ const void* Repacker::resized(const void* source, const Extents& from, const Ext
                               bool repeats_last_row) {
   if (!source || from == to) return source;
   void* destination = allocate(to);
-  resize(source, from, destination, to);
-  if (destination) jobs_[count_ - 1].repeats_last_row = repeats_last_row;
+  resize(source, from, destination, to, repeats_last_row);
   return destination;
 }
 

@@ -25,7 +25,8 @@ class Repacker {
   Repacker(Context& context, DType dtype) : context_(context), dtype_(dtype) {}
 
   // From a contiguous array of sizes `from` to one of sizes `to`. A null array is skipped.
-  void resize(const void* source, const Extents& from, void* destination, const Extents& to);
+  void resize(const void* source, const Extents& from, void* destination, const Extents& to,
+              bool repeats_last_row = false);
 
   // One row into every row of a matrix.
   void repeat(const void* row, void* destination, int64_t rows, int64_t columns);

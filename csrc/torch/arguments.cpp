@@ -21,7 +21,7 @@ void Checks::dense(const char* name, const Tensor& tensor) const {
               " must be a dense tensor, but is sparse or nested");
 }
 
-void Checks::floating(const char* name, const Tensor& tensor) const {
+void Checks::dense_floating(const char* name, const Tensor& tensor) const {
   dense(name, tensor);
   const at::ScalarType type = tensor.scalar_type();
   TORCH_CHECK(type == at::kFloat || type == at::kDouble || is_half_precision(type), op, ": ", name,
@@ -43,7 +43,7 @@ void Checks::dtype(const char* name, const Tensor& tensor, at::ScalarType expect
               tensor.scalar_type());
 }
 
-void Checks::device(const char* name, const Tensor& tensor, const Tensor& input) const {
+void Checks::dense_on_device(const char* name, const Tensor& tensor, const Tensor& input) const {
   dense(name, tensor);
   TORCH_CHECK(tensor.device() == input.device(), op, ": ", name, " must be on the input's device, ",
               input.device(), ", but is on ", tensor.device());
@@ -51,7 +51,7 @@ void Checks::device(const char* name, const Tensor& tensor, const Tensor& input)
 
 void Checks::operand(const char* name, const Tensor& tensor, const Tensor& input,
                      c10::SymIntArrayRef expected) const {
-  device(name, tensor, input);
+  dense_on_device(name, tensor, input);
   dtype(name, tensor, input.scalar_type());
   shape(name, tensor, expected);
 }

@@ -12,12 +12,12 @@ struct Checks {
   const char* op;
 
   void dense(const char* name, const Tensor& tensor) const;
-  void floating(const char* name, const Tensor& tensor) const;  // and dense
+  void dense_floating(const char* name, const Tensor& tensor) const;
   void rank(const char* name, const Tensor& tensor, int64_t expected) const;
   void shape(const char* name, const Tensor& tensor, c10::SymIntArrayRef expected) const;
   void dtype(const char* name, const Tensor& tensor, at::ScalarType expected) const;
-  void device(const char* name, const Tensor& tensor, const Tensor& input) const;  // and dense
-  // The input's device and dtype, and this shape.
+  void dense_on_device(const char* name, const Tensor& tensor, const Tensor& input) const;
+  // Dense, with the input's device and dtype, and this shape.
   void operand(const char* name, const Tensor& tensor, const Tensor& input,
                c10::SymIntArrayRef expected) const;
   // A weight [N, K] beside an input [..., K]. Either may be the wrong one, so the message names both.

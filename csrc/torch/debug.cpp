@@ -15,8 +15,10 @@ std::vector<Launch> launches;
 
 DeviceLimits limited(DeviceLimits device) {
   device.capability = std::min(device.capability, capability_limit.load());
-  device.sm_count = std::min(device.sm_count, sm_limit.load());
   device.shared_per_block = std::min(device.shared_per_block, shared_limit.load());
+  const int most_sms = sm_limit;
+  if (device.sm_count <= most_sms) return device;
+  device.sm_count = most_sms;
   for (int size = 2; size <= kMaxClusterSize; ++size)
     device.resident_clusters[size] = std::min(device.resident_clusters[size], device.sm_count / size);
   return device;

@@ -150,8 +150,8 @@ TensorPair autograd(const Tensor& input, const Tensor& weight, const MaybeTensor
 // After the checks of the weight's shape, which depend on its layout.
 Tensor run(const Checks& check, const Tensor& input, const Tensor& weight, MaybeTensor bias, MaybeName name) {
   const Activation activation = check.activation("activation", name.value_or("identity"), Activation::Silu);
-  check.floating("input", input);
-  check.device("weight", weight, input);
+  check.dense_floating("input", input);
+  check.dense_on_device("weight", weight, input);
   check.dtype("weight", weight, input.scalar_type());
   if (present(bias)) {
     if (bias->dim() == 2 && bias->sym_size(0) == 1) bias = bias->squeeze(0);

@@ -36,7 +36,7 @@ Tensor lengths_on_device(const Checks& check, const Tensor& lengths, const Tenso
   if (lengths.is_cpu()) {
     return CheckLengths::call(lengths.to(at::kLong), limit, add_up).to(input.device(), /*non_blocking=*/true);
   }
-  check.device("lengths", lengths, input);
+  check.dense_on_device("lengths", lengths, input);
   return ops::cast(lengths, at::kLong);
 }
 
@@ -54,7 +54,7 @@ TensorPair run_padded(const Checks& check, Tensor input, MaybeTensor hx, bool st
   input = autocast_down(input);
   hx = autocast_down(hx);
   for (Tensor& parameter : parameters) parameter = autocast_down(parameter);
-  check.floating("input", input);
+  check.dense_floating("input", input);
   check.rank("input", input, 3);
   check.rank("weight_hh", parameters[1], 2);
   const c10::SymInt hidden = parameters[1].sym_size(1), gates = hidden * 3;
@@ -77,7 +77,7 @@ TensorPair run_padded(const Checks& check, Tensor input, MaybeTensor hx, bool st
     if (!stacked) hx = hx->unsqueeze(0);
   }
   if (present(resets)) {
-    check.device("resets", *resets, input);
+    check.dense_on_device("resets", *resets, input);
     check.dtype("resets", *resets, at::kBool);
     check.shape("resets", *resets, input.sym_sizes().slice(0, 2));
   }
@@ -144,7 +144,7 @@ Tensor dynamic_gru(const Tensor& given_input, const Tensor& lengths, const Tenso
   const Checks check{"dynamic_gru"};
   const Tensor input = autocast_down(given_input), weight = autocast_down(given_weight);
   MaybeTensor bias = autocast_down(given_bias), h0 = autocast_down(given_h0);
-  check.floating("input", input);
+  check.dense_floating("input", input);
   check.rank("input", input, 2);
   check.rank("weight", weight, 2);
   check.rank("lengths", lengths, 1);

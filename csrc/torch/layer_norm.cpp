@@ -130,7 +130,7 @@ TensorTriple backward_autograd(const Tensor& grad_output, const Tensor& input, c
 void check_parameter(const Checks& check, const char* name, const MaybeTensor& parameter, const Tensor& input,
                      int64_t axis, bool may_be_flat) {
   if (!present(parameter)) return;
-  check.device(name, *parameter, input);
+  check.dense_on_device(name, *parameter, input);
   if (!is_half_precision(input.scalar_type()) || parameter->scalar_type() != at::kFloat) {
     check.dtype(name, *parameter, input.scalar_type());
   }
@@ -140,7 +140,7 @@ void check_parameter(const Checks& check, const char* name, const MaybeTensor& p
 
 TensorTriple run_forward(const Checks& check, const Tensor& input, MaybeTensor weight, MaybeTensor bias,
                          double eps, int64_t axis, bool paddle_style) {
-  check.floating("input", input);
+  check.dense_floating("input", input);
   const bool autocast = autocasts_to_float(input);
   const auto widen_parameters = [&] {
     if (present(weight)) weight = ops::cast(*weight, at::kFloat);
@@ -181,10 +181,10 @@ TensorTriple layer_norm_grad(const Tensor& grad_output, const Tensor& input, con
                              int64_t begin_norm_axis, Mask output_mask) {
   const Checks check{"layer_norm_grad"};
   const int64_t axis = check.axis("begin_norm_axis", begin_norm_axis, input.dim());
-  check.floating("input", input);
+  check.dense_floating("input", input);
   check_parameter(check, "grad_output", grad_output, input, 0, false);
   for (const auto& [name, statistic] : {std::pair{"mean", &mean}, {"variance", &variance}}) {
-    check.device(name, *statistic, input);
+    check.dense_on_device(name, *statistic, input);
     check.dtype(name, *statistic, at::toOpMathType(input.scalar_type()));
     check.shape(name, *statistic, input.sym_sizes().slice(0, axis));
   }

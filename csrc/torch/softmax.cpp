@@ -38,7 +38,7 @@ Tensor normalize(Tensor input, int64_t dim, std::optional<at::ScalarType> asked,
   const at::ScalarType dtype = asked.value_or(autocasts_to_float(input) ? at::kFloat : input.scalar_type());
   const bool kernel_widens = dtype == at::kFloat && is_half_precision(input.scalar_type());
   if (!kernel_widens) input = ops::cast(input, dtype);
-  check.floating(asked ? "input, cast to dtype," : "input", input);
+  check.dense_floating(asked ? "input, cast to dtype," : "input", input);
   if (needs_reference(input)) return call_reference("softmax", {input.to(dtype), dim, log})[0];
   return Forward::call(input, dim, log, dtype);
 }
