@@ -1,3 +1,4 @@
+import contextlib
 import os
 import subprocess
 import sys
@@ -135,20 +136,53 @@ def test_a_result_too_large_for_the_card(call):
     assert_usable("cuda")
 
 
-@pytest.mark.gpu
-def test_scratch_too_large_for_the_card_leaks_nothing():
-    weights = [torch.ones(shape, device="cuda") for shape in [(96, 1), (96, 32)]]
-    x, output_bytes = torch.ones(64, 1 << 16, 1, device="cuda"), 512 << 20
+@contextlib.contextmanager
+def memory_left(megabytes):
     torch.cuda.empty_cache()
-    before, allowed = torch.cuda.memory_allocated(), torch.cuda.memory_reserved() + 2 * output_bytes
+    allowed = torch.cuda.memory_reserved() + (megabytes << 20)
     torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
     try:
-        with pytest.raises(torch.OutOfMemoryError, match=r"Tried to allocate 1\.50 GiB"):  # the projections
-            po.gru(x, None, *weights, reset_after=False)
+        yield
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@pytest.mark.gpu
+def test_scratch_too_large_for_the_card_leaks_nothing():
+    """The output takes 512 MB, and the projections three times that."""
+    weights = [torch.ones(shape, device="cuda") for shape in [(96, 1), (96, 32)]]
+    x = torch.ones(64, 1 << 16, 1, device="cuda")
+    before = torch.cuda.memory_allocated()
+    with memory_left(1024), pytest.raises(torch.OutOfMemoryError, match=r"Tried to allocate 1\.50 GiB"):
+        po.gru(x, None, *weights, reset_after=False)
     assert torch.cuda.memory_allocated() == before
     assert_usable("cuda")
+
+
+@pytest.mark.gpu
+def test_a_backward_pass_that_ran_out_of_memory_is_right_or_refused_when_tried_again():
+    """The GRU writes over its saved gates, and allocates after that too."""
+    model, x = po.nn.GRU(256, 256, device="cuda"), torch.randn(32, 1024, 256, device="cuda")
+    seed = torch.randn_like(x)
+
+    def gradients(output):
+        return torch.autograd.grad(output, list(model.parameters()), seed)
+
+    want, errors = gradients(model(x)[0]), []
+    for megabytes in range(0, 128, 8):
+        output, _ = model(x)
+        try:
+            with memory_left(megabytes):
+                got = gradients(output)
+        except torch.OutOfMemoryError:
+            try:
+                got = gradients(output)
+            except RuntimeError as error:
+                errors.append(str(error))
+                continue
+        assert all(map(torch.equal, got, want))
+    assert 0 < len(errors) < 16
+    assert all("modified by an inplace operation" in error for error in errors)
 
 
 @pytest.mark.gpu

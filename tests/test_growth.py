@@ -38,6 +38,12 @@ OPS = {
     ),
     "gru": (po.gru, gru_shapes, (200, 32, 256, 256), (1, 1, 1, 2)),
     "dynamic_gru": (dynamic_gru, lambda b, t, d: [(b, t, 3 * d), (d, 3 * d)], (32, 200, 64), (1, 1, 2)),
+    "dynamic_gru_stepwise": (
+        lambda x, weight: dynamic_gru(x.double(), weight.double()),
+        lambda b, t, d: [(b, t, 3 * d), (d, 3 * d)],
+        (16, 20, 64),
+        (1, 1, 2),
+    ),
 }
 
 

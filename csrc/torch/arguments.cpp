@@ -24,7 +24,7 @@ void Checks::dense(const char* name, const Tensor& tensor) const {
 void Checks::dense_floating(const char* name, const Tensor& tensor) const {
   dense(name, tensor);
   const at::ScalarType type = tensor.scalar_type();
-  TORCH_CHECK(type == at::kFloat || type == at::kDouble || is_half_precision(type), op, ": ", name,
+  TORCH_CHECK(is_floating(type), op, ": ", name,
               " must have dtype float32, float16, bfloat16 or float64, but has ", type);
 }
 

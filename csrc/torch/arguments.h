@@ -34,6 +34,9 @@ std::optional<DType> dtype_of(at::ScalarType type);
 inline DType dtype_of(const Tensor& tensor) { return dtype_of(tensor.scalar_type()).value(); }
 
 inline bool is_half_precision(at::ScalarType type) { return type == at::kHalf || type == at::kBFloat16; }
+inline bool is_floating(at::ScalarType type) {
+  return type == at::kFloat || type == at::kDouble || is_half_precision(type);
+}
 inline bool present(const MaybeTensor& tensor) { return tensor && tensor->defined(); }
 inline MaybeTensor maybe(const Tensor& tensor) {
   return tensor.defined() ? MaybeTensor(tensor) : std::nullopt;

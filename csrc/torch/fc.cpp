@@ -9,8 +9,6 @@
 namespace paddle_ops::ops {
 namespace {
 
-using Mask = std::array<bool, 3>;
-
 // A tensor as a matrix over its last axis, in place if its strides allow.
 class MatrixView {
  public:

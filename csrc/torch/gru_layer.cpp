@@ -149,6 +149,8 @@ std::vector<Tensor> backward_kernel(const MaybeTensor& grad_output, const MaybeT
       params.grads[d] = {mutable_data(own.weight_ih), mutable_data(own.weight_hh), mutable_data(own.bias_ih),
                          mutable_data(own.bias_hh)};
     }
+    // If memory runs out halfway, a second try must be refused: it would take gradients for gates.
+    if (kOverwritesGates) torch::autograd::impl::bump_version(gates);
     gru::backward(context, params);
   });
   std::erase_if(grads, [](const Tensor& grad) { return !grad.defined(); });

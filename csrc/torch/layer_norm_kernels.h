@@ -9,8 +9,6 @@
 
 namespace paddle_ops::ops {
 
-using Mask = std::array<bool, 3>;
-
 // The statistic beside the mean: Paddle's, or torch's.
 enum class Spread { Variance, InverseDeviation };
 

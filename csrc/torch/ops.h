@@ -14,6 +14,7 @@ namespace paddle_ops::ops {
 using at::Tensor;
 using MaybeTensor = std::optional<Tensor>;
 using MaybeName = std::optional<std::string_view>;
+using Mask = std::array<bool, 3>;  // which of the input, the weight and the bias want a gradient
 using TensorPair = std::tuple<Tensor, Tensor>;
 using TensorTriple = std::tuple<Tensor, Tensor, Tensor>;
 
@@ -28,7 +29,7 @@ TensorTriple layer_norm_forward(const Tensor& input, const MaybeTensor& weight, 
                                 double eps, int64_t begin_norm_axis);
 TensorTriple layer_norm_grad(const Tensor& grad_output, const Tensor& input, const Tensor& mean,
                              const Tensor& variance, const MaybeTensor& weight, double eps,
-                             int64_t begin_norm_axis, std::array<bool, 3> output_mask);
+                             int64_t begin_norm_axis, Mask output_mask);
 
 Tensor linear(const Tensor& input, const Tensor& weight, const MaybeTensor& bias, MaybeName activation);
 Tensor fc(const Tensor& input, const Tensor& weight, const MaybeTensor& bias, MaybeName activation,

@@ -21,9 +21,7 @@ namespace paddle_ops::ops {
 namespace {
 
 bool is_covered(const Tensor& tensor) {
-  const at::ScalarType type = tensor.scalar_type();
-  return tensor.is_cuda() && tensor.numel() > 0 &&
-         (type == at::kFloat || type == at::kDouble || is_half_precision(type));
+  return tensor.is_cuda() && tensor.numel() > 0 && is_floating(tensor.scalar_type());
 }
 
 bool has_axis(const Tensor& tensor, int64_t dim) { return -tensor.dim() <= dim && dim < tensor.dim(); }
