@@ -138,7 +138,11 @@ def test_a_result_too_large_for_the_card(call):
 
 @contextlib.contextmanager
 def memory_left(megabytes):
+    """Earlier tests leave gaps in the allocator's segments, which are filled first."""
     torch.cuda.empty_cache()
+    blocks = [block for segment in torch.cuda.memory_snapshot() for block in segment["blocks"]]
+    gaps = sorted((block["size"] for block in blocks if block["state"] == "inactive"), reverse=True)
+    _fillers = [torch.empty(size, dtype=torch.uint8, device="cuda") for size in gaps]
     allowed = torch.cuda.memory_reserved() + (megabytes << 20)
     torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
     try:
@@ -169,7 +173,7 @@ def test_a_backward_pass_that_ran_out_of_memory_is_right_or_refused_when_tried_a
         return torch.autograd.grad(output, list(model.parameters()), seed)
 
     want, errors = gradients(model(x)[0]), []
-    for megabytes in range(0, 128, 8):
+    for megabytes in range(0, 256, 8):
         output, _ = model(x)
         try:
             with memory_left(megabytes):
@@ -181,7 +185,7 @@ def test_a_backward_pass_that_ran_out_of_memory_is_right_or_refused_when_tried_a
                 errors.append(str(error))
                 continue
         assert all(map(torch.equal, got, want))
-    assert 0 < len(errors) < 16
+    assert 0 < len(errors) < 32
     assert all("modified by an inplace operation" in error for error in errors)
 
 

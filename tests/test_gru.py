@@ -17,6 +17,7 @@ from support import (
     outputs_and_gradients,
     plan_rank,
     randn,
+    relative_error,
     transposed,
 )
 
@@ -227,9 +228,23 @@ def test_many_rows_split_the_parameter_gradients():
 
 @pytest.mark.gpu
 @capabilities((9, 0), (6, 1))
-def test_large_tf32_products_take_transposed_weights(tf32, capability):
+@both_cells
+@pytest.mark.parametrize(("batch", "size", "hidden"), [(1000, 260, 256), (1001, 8, 520), (1003, 1100, 516)])
+def test_large_tf32_products_take_column_major_copies(tf32, capability, reset_after, batch, size, hidden):
     with po.debug.limit_capability(capability):
-        check(inputs(9, 1000, 260, 256), TF32_EPS)
+        check(inputs(9, batch, size, hidden), TF32_EPS, reset_after=reset_after)
+
+
+@pytest.mark.gpu
+def test_both_directions_share_the_column_major_copies(tf32):
+    ours = po.nn.GRU(300, 520, bidirectional=True, device="cuda")
+    exact = torch.nn.GRU(300, 520, bidirectional=True, device="cuda", dtype=torch.float64)
+    exact.load_state_dict(ours.state_dict())
+    x, seed = randn(9, 1001, 300), randn(9, 1001, 1040)
+    ours(x)[0].backward(seed)
+    exact(x.double())[0].backward(seed.double())
+    for got, want in zip(ours.parameters(), exact.parameters(), strict=True):
+        assert relative_error(got.grad, want.grad) < 2 * TF32_EPS
 
 
 @pytest.mark.parametrize("reverse", [False, True])

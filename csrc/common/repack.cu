@@ -81,12 +81,6 @@ const void* Repacker::resized(const void* source, const Extents& from, const Ext
   return destination;
 }
 
-const void* Repacker::transposed(const void* source, const Extents& from) {
-  const Extents to{from[0], from[2], from[1]};
-  jobs_.at(count_) = {source, allocate(to), to, {from[1] * from[2], 1, from[2]}, to};
-  return jobs_[count_++].destination;
-}
-
 Matrix Repacker::padded(const Matrix& matrix, int64_t rows, int64_t columns) {
   if (matrix.transposed) return padded(matrix.t(), columns, rows).t();
   if (matrix.rows == rows && matrix.columns == columns && matrix.starts_on_packs(dtype_)) return matrix;

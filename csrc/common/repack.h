@@ -1,4 +1,4 @@
-// Copies that pad with zeros, crop, repeat or transpose, to give kernels and GEMMs the operands they want.
+// Copies that pad with zeros, crop or repeat, to give kernels and GEMMs the operands they want.
 #pragma once
 
 #include <array>
@@ -34,7 +34,6 @@ class Repacker {
   // These return scratch memory, or null for null. `resized` returns the source if it already has the sizes.
   const void* resized(const void* source, const Extents& from, const Extents& to,
                       bool repeats_last_row = false);
-  const void* transposed(const void* source, const Extents& from);  // swaps the last two axes
   // The matrix with these sizes, and with rows or columns that start on packs. Copied only if need be.
   Matrix padded(const Matrix& matrix, int64_t rows, int64_t columns);
   // Scratch to compute into, which `run` then copies to `destination`; or that itself, if the sizes agree.

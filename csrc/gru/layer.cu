@@ -5,6 +5,7 @@
 #include "common/column_sum.h"
 #include "common/gemm.h"
 #include "common/repack.h"
+#include "common/transpose.h"
 #include "gru/recurrence.h"
 
 namespace paddle_ops::gru {
@@ -45,6 +46,36 @@ void project(Context& context, const Layer& layer, void* projected, int blocks) 
   }
 }
 
+// TF32 GEMMs want their right operand's columns contiguous. Small layers would feel only the copy's launch.
+bool gains_from_column_major(const Layer& layer, const Matrix& right) {
+  // A weight's copy saves 6% of a training step at H = 512 and B = 1024.
+  constexpr int64_t kMinRows = 8192, kMinColumns = 256;
+  return layer.dtype == DType::Float32 && layer.allow_tf32 && layer.sequences.rows >= kMinRows &&
+         right.columns >= kMinColumns;
+}
+
+// The right operands of `reduce_rows`. They are as long as the input, so each copy replaces the one before.
+class RowOperands {
+ public:
+  RowOperands(Context& context, const Layer& layer) : context_(context), layer_(layer) {}
+
+  Matrix prepare(const Matrix& right) {
+    // Hopper's wgmma reads TF32 in no other layout. The copies save 7 to 9% of a training step at
+    // H = 1024, and cost 2% at 384.
+    constexpr int kMinHidden = 512;
+    const bool pays = context_.device.capability == kClusterCapability && layer_.hidden >= kMinHidden;
+    if (!pays || !gains_from_column_major(layer_, right)) return right;
+    const int64_t widest = std::max<int64_t>(layer_.hidden, layer_.projected ? 0 : layer_.input_size);
+    if (!room_) room_ = context_.scratch(column_major_bytes(right.rows, widest, layer_.dtype));
+    return to_column_major(context_, layer_.dtype, right, room_);
+  }
+
+ private:
+  Context& context_;
+  const Layer& layer_;
+  void* room_ = nullptr;
+};
+
 // result = a^T @ b. A small result over many rows would keep few SMs busy, so the rows are cut into a batch
 // of GEMMs, and `folds` gets the job of adding those.
 void reduce_rows(Context& context, const Layer& layer, Matrix a, Matrix b, void* result,
@@ -58,18 +89,21 @@ void reduce_rows(Context& context, const Layer& layer, Matrix a, Matrix b, void*
   if (wanted_parts < 4)
     return multiply(context, a.t(), b, {result, a.columns, b.columns, b.columns}, options);
 
-  const int64_t part_rows = ceil_div(rows, wanted_parts), whole_parts = rows / part_rows;
+  const int64_t part_rows =
+      round_up(ceil_div(rows, wanted_parts), b.transposed ? size_multiple(layer.dtype) : 1);
+  const int64_t whole_parts = rows / part_rows;
   const int64_t parts = ceil_div(rows, part_rows);
   const DType real = accumulator_of(layer.dtype);
   void* partials = context.scratch(parts * size * size_of(real));
   const auto run = [&](int64_t first_part, int batches, int64_t count) {
     const auto part_of = [&](const Matrix& matrix) {
-      return Matrix{advance(matrix.data, layer.dtype, first_part * part_rows * matrix.stride),
+      const int64_t apart = part_rows * (matrix.transposed ? 1 : matrix.stride);
+      return Matrix{advance(matrix.data, layer.dtype, first_part * apart),
                     count,
                     matrix.columns,
                     matrix.stride,
-                    false,
-                    part_rows * matrix.stride};
+                    matrix.transposed,
+                    apart};
     };
     options.wide_result = true;
     options.batches = batches;
@@ -88,17 +122,20 @@ void form_parameter_gradients(Context& context, const BackwardRecurrence& params
   const int candidate = 2, recurrent = layer.cell.reset_after ? 3 : candidate;
   std::vector<FoldJob> folds;
   PartialRows column_sums{};
+  RowOperands operands(context, layer);
 
   for (int d = 0; d < layer.directions; ++d) {
     const Parameters<void*>& grads = params.grads[d];
     const auto gates = [&](int first, int count) {
       return blocks_of(layer, params.grad_gates, kSavedGates, d, first, count);
     };
-    if (grads.weight_ih) reduce_rows(context, layer, gates(0, 3), input_of(layer), grads.weight_ih, folds);
+    if (grads.weight_ih)
+      reduce_rows(context, layer, gates(0, 3), operands.prepare(input_of(layer)), grads.weight_ih, folds);
     if (grads.weight_hh) {
-      const Matrix previous = blocks_of(layer, params.previous_states, 1, d, 0, 1);
+      const Matrix previous = operands.prepare(blocks_of(layer, params.previous_states, 1, d, 0, 1));
       reduce_rows(context, layer, gates(0, 2), previous, grads.weight_hh, folds);
-      reduce_rows(context, layer, gates(recurrent, 1), layer.cell.reset_after ? previous : gates(3, 1),
+      reduce_rows(context, layer, gates(recurrent, 1),
+                  layer.cell.reset_after ? previous : operands.prepare(gates(3, 1)),
                   advance(grads.weight_hh, layer.dtype, 2 * hidden * hidden), folds);
     }
 
@@ -140,14 +177,9 @@ void form_input_gradient(Context& context, const BackwardRecurrence& params) {
 }  // namespace
 
 Matrix as_right_operand(Context& context, const Layer& layer, const Matrix& weight) {
-  // The copy saves 6% of a training step at H = 512 and B = 1024. Small layers would feel only its launch.
-  constexpr int64_t kMinRows = 8192, kMinColumns = 256;
-  const bool tf32 = layer.dtype == DType::Float32 && layer.allow_tf32;
-  if (!tf32 || layer.sequences.rows < kMinRows || weight.columns < kMinColumns) return weight;
-  Repacker repacker(context, layer.dtype);
-  const void* data = repacker.transposed(weight.data, {1, weight.rows, weight.columns});
-  repacker.run();
-  return {data, weight.rows, weight.columns, weight.rows, true};
+  if (!gains_from_column_major(layer, weight)) return weight;
+  void* room = context.scratch(column_major_bytes(weight.rows, weight.columns, layer.dtype));
+  return to_column_major(context, layer.dtype, weight, room);
 }
 
 void forward_aligned(Context& context, const ForwardParams& params) {

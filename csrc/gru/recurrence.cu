@@ -1,5 +1,5 @@
 #include "common/launch.cuh"
-#include "common/repack.h"
+#include "common/transpose.h"
 #include "gru/recurrence.h"
 
 namespace paddle_ops::gru {
@@ -9,12 +9,13 @@ ForwardRecurrence for_persistent(Context&, const ForwardRecurrence& params) { re
 
 BackwardRecurrence for_persistent(Context& context, BackwardRecurrence params) {
   Layer& layer = params.layer;
-  Repacker repacker(context, layer.dtype);
+  const int64_t hidden = layer.hidden;
   for (int d = 0; d < layer.directions; ++d) {
-    layer.parameters[d].weight_hh =
-        repacker.transposed(layer.parameters[d].weight_hh, {3, layer.hidden, layer.hidden});
+    const void*& weight = layer.parameters[d].weight_hh;
+    const Matrix gate{weight, hidden, hidden, hidden, false, hidden * hidden};
+    void* room = context.scratch(3 * column_major_bytes(hidden, hidden, layer.dtype));
+    weight = to_column_major(context, layer.dtype, gate, room, 3).data;
   }
-  repacker.run();
   return params;
 }
 

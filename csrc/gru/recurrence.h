@@ -40,7 +40,7 @@ void run_persistent(Context& context, const Recurrence& params, const Plan& plan
 void run_recurrence(Context& context, const ForwardRecurrence& params, const Plan& plan);
 void run_recurrence(Context& context, const BackwardRecurrence& params, const Plan& plan);
 
-// A contiguous weight that will multiply every row from the right. TF32 GEMMs want its columns contiguous.
+// A contiguous weight that will multiply every row from the right, in the layout that is faster.
 Matrix as_right_operand(Context& context, const Layer& layer, const Matrix& weight);
 
 // The whole layer, for sizes that need no padding.
