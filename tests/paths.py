@@ -353,7 +353,8 @@ def main():
     parser.add_argument("--paths", type=re.compile, default="", help="a regular expression for their names")
     parser.add_argument("--skip-gemms", action="store_true", help="zero cuBLAS's results, and do not call it")
     arguments = parser.parse_args()
-    with setting("skips_gemms", arguments.skip_gemms):
+    # On a busy machine torch's autograd thread can still hold a tensor when Python exits, and then aborts.
+    with setting("skips_gemms", arguments.skip_gemms), torch.autograd.set_multithreading_enabled(False):
         if arguments.paths.search("cast"):
             cast_every_pair()
         for path in every_kernel():
