@@ -13,6 +13,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from packaging.requirements import Requirement
 from setuptools.build_meta import *  # noqa: F403
 from toolchain import find_cuda_home
 
@@ -44,6 +45,13 @@ def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:
         return [SUPPORTED_TORCH, "cuda-toolkit[nvcc,crt,nvvm,cccl,cudart]"]
 
     import torch
+
+    # pip would build for this torch, and then replace it with one that the result does not fit.
+    if not Requirement(SUPPORTED_TORCH).specifier.contains(str(torch.__version__), prereleases=True):
+        sys.exit(
+            f"paddle_ops needs {SUPPORTED_TORCH}, but torch {torch.__version__} is installed. "
+            "To try it untested, add --no-build-isolation --no-deps."
+        )
 
     cuda = torch.version.cuda
     # NVIDIA's wheels hold nvcc from CUDA 13 on. For older ones setup.py asks for a toolkit.

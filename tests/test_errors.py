@@ -2,6 +2,7 @@ import contextlib
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -211,3 +212,14 @@ def test_another_torch_version_says_how_to_reinstall():
         f"ImportError: paddle_ops was built for torch {torch.__version__} but torch 9.9.9"
     )
     assert "pip install --force-reinstall" in message
+
+
+@pytest.mark.parametrize(
+    ("version", "supported"), [("2.10.0", False), ("2.14.1+cu130", True), ("2.15.0a0+git1", False)]
+)
+def test_the_build_refuses_a_torch_that_pip_would_replace(version, supported):
+    script = f"import torch, backend; torch.__version__ = {version!r}; backend.get_requires_for_build_wheel()"
+    folder = Path(__file__).parents[1] / "build_support"
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=folder)
+    assert result.returncode == (0 if supported else 1), result.stderr
+    assert (f"but torch {version} is installed" in result.stderr) != supported
