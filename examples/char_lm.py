@@ -95,7 +95,7 @@ def train(text: Tensor, vocabulary: int, size: Size, ours: bool) -> Run:
 
 def read_text(path: Path | None) -> str:
     try:
-        return path.read_text(encoding="utf-8") if path else "".join(topics.values())
+        return path.read_text(encoding="utf-8-sig") if path else "".join(topics.values())
     except (OSError, UnicodeDecodeError) as error:
         sys.exit(f"Cannot read {path} as UTF-8 text: {error}")
 

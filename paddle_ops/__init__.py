@@ -1,8 +1,8 @@
 """Fast CUDA kernels for PyTorch: fc, cast, layer_norm, GRU and softmax."""
 
-from paddle_ops import _reference, debug, nn  # noqa: F401  (importing the reference registers it)
+from paddle_ops import _inductor, _reference_operators, debug, nn  # noqa: F401  (two register themselves)
 from paddle_ops._cast import cast
-from paddle_ops._convert import convert
+from paddle_ops._convert import convert, revert
 from paddle_ops._fc import fc, linear
 from paddle_ops._gru import dynamic_gru, gru
 from paddle_ops._layer_norm import layer_norm, layer_norm_forward, layer_norm_grad
@@ -23,5 +23,6 @@ __all__ = [
     "log_softmax",
     "nn",
     "override",
+    "revert",
     "softmax",
 ]

@@ -1,4 +1,4 @@
-"""`python -m paddle_ops`: says what is installed, checks each op against the reference, and times it."""
+"""`python -m paddle_ops`: says what is installed, checks each op against torch in float64, and times it."""
 
 import platform
 import sys
@@ -21,18 +21,25 @@ class _Case(NamedTuple):
     name: str
     shapes: list[tuple[int, ...]]
     ours: Callable[..., Tensor]
-    stock: Callable[..., Tensor]
+    stock: Callable[..., Tensor]  # of the same operands, in any type and on any device
+    timed: Callable[..., Tensor] | None = None  # what users of torch would call, if that is faster
+
+
+def _stock_gru(x: Tensor, *parameters: Tensor) -> Tensor:
+    hx = x.new_zeros(1, x.shape[1], parameters[1].shape[1])
+    return torch.gru(x, hx, parameters, True, 1, 0.0, False, False, False)[0]
 
 
 def _cases(scale: int, device: str) -> list[_Case]:
     steps, rows, hidden = 4 * scale, 64 * scale, 256
-    stock_gru = torch.nn.GRU(hidden, hidden, device=device, dtype=torch.float16)
+    module = torch.nn.GRU(hidden, hidden, device=device, dtype=torch.float16)
     return [
         _Case(
             "gru",
-            [(steps, 8, hidden), *(tuple(parameter.shape) for parameter in stock_gru.parameters())],
+            [(steps, 8, hidden), *(tuple(parameter.shape) for parameter in module.parameters())],
             lambda x, *parameters: po.gru(x, None, *parameters)[0],
-            lambda x, *_: stock_gru(x)[0],
+            _stock_gru,
+            lambda x, *_: module(x)[0],
         ),
         _Case("softmax", [(scale, 32000)], po.softmax, lambda x: x.softmax(-1)),
         _Case(
@@ -57,10 +64,10 @@ def _operands(case: _Case, device: str) -> list[Tensor]:
 
 
 def _error(case: _Case, device: str) -> float:
-    """The largest in the output and the gradients. On the CPU the op is the reference."""
+    """The largest in the output and the gradients."""
     operands = [operand.requires_grad_() for operand in _operands(case, device)]
     wide = [operand.detach().to("cpu", torch.float64).requires_grad_() for operand in operands]
-    output, exact = case.ours(*operands), case.ours(*wide)
+    output, exact = case.ours(*operands), case.stock(*wide)
     seed = torch.randn_like(output)
     got = [output, *torch.autograd.grad(output, operands, seed)]
     want = [exact, *torch.autograd.grad(exact, wide, seed.to(exact))]
@@ -73,7 +80,7 @@ def _speed(case: _Case) -> str:
     ours, stock = (
         1e6
         * Timer("call(*operands)", globals={"call": call, "operands": operands}).blocked_autorange().median
-        for call in (case.ours, case.stock)
+        for call in (case.ours, case.timed or case.stock)
     )
     return f"{'x'.join(map(str, case.shapes[0])):>12} {ours:9.0f} {stock:9.0f} {stock / ours:8.1f}x"
 
@@ -89,7 +96,7 @@ def _main() -> int:
         print(f"Card: {torch.cuda.get_device_name()}, capability {major}.{minor}")
         print("Errors are of both passes in float16, and times of an eager forward pass.\n")
     else:
-        print("No GPU: only the reference can be checked, and nothing is timed.\n")
+        print("No GPU: the ops run in torch, so no kernel is checked, and nothing is timed.\n")
 
     torch.manual_seed(0)
     print(

@@ -1,7 +1,7 @@
 """Turns a model's modules into ours by changing their classes, so that all they hold stays in place."""
 
+import inspect
 import itertools
-from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -9,27 +9,31 @@ import torch
 from torch.nn import Module
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
-from torch.nn.utils.parametrize import is_parametrized
 
 from paddle_ops import nn
-from paddle_ops.nn._dynamo import let_dynamo_trace
-from paddle_ops.nn._subclasses import converted_subclass
+from paddle_ops.nn._sequential import ACTIVATIONS, Sequential, reason_not_to_fuse
+from paddle_ops.nn._subclasses import change_class, class_of, converted_subclass, kept_forwards, original_of
+from paddle_ops.nn._tracers import let_dynamo_trace
 
 _Model = TypeVar("_Model", bound=Module)
 
 _OURS: dict[type[Module], type] = {getattr(torch.nn, name): getattr(nn, name) for name in nn.__all__}
+_STOCK = {ours: stock for stock, ours in _OURS.items()} | {Sequential: torch.nn.Sequential}
 # Attributes that our classes read. A module that uses one of these names for something else keeps its class.
 _OPTIONS: dict[type[Module], list[str]] = {
     nn.Linear: ["activation"],
     nn.GRU: ["activation", "gate_activation", "reset_after"],
 }
-_ACTIVATIONS: dict[type[Module], str] = {
-    torch.nn.ReLU: "relu",
-    torch.nn.GELU: "gelu",
-    torch.nn.SiLU: "silu",
-    torch.nn.Sigmoid: "sigmoid",
-    torch.nn.Tanh: "tanh",
+# Modules that a user might expect to gain, and why they do not.
+_OUT_OF_REACH: dict[type | tuple[type, ...], str] = {
+    (torch.nn.LSTM, torch.nn.RNN, torch.nn.LSTMCell, torch.nn.RNNCell): "has no kernel: only the GRU has",
+    (torch.nn.RMSNorm, torch.nn.CrossEntropyLoss, torch.nn.Softmax2d, torch.nn.Softmin): "has no kernel",
+    (torch.jit.ScriptModule,): "is already compiled to TorchScript",
 }
+# Other libraries' versions of the same layers, which only their names give away.
+_NAME_ENDINGS = ("Linear", "Conv1D", "LayerNorm", "RMSNorm", "GRU", "LSTM")
+# Tells the modules that `convert` changed from those that a user built from our classes.
+_MARK = "_converted_by_paddle_ops"
 
 
 class Change(NamedTuple):
@@ -43,86 +47,150 @@ class Change(NamedTuple):
         return f"{self.action} {self.name or 'the model'}: {self.detail}"
 
 
-def convert(model: _Model, *, fuse: bool = True, report: Callable[[Change], object] | None = None) -> _Model:
+def convert(
+    model: _Model,
+    *,
+    fuse: bool = True,
+    report: Callable[[Change], object] | None = None,
+    skip: Callable[[str, Module], object] | None = None,
+) -> _Model:
     """Makes every Linear, LayerNorm, Softmax, LogSoftmax, GRU and GRUCell run our kernels, in place.
 
     Modules and parameters stay the same objects, with their hooks and `state_dict` keys. Returns `model`.
 
     Args:
-        fuse: in an `nn.Sequential`, fold an activation into the Linear before it, and leave an `nn.Identity`
-            in its place. Pass False if anything calls that Linear alone, or will hook its output.
+        fuse: let an `nn.Sequential` run a Linear and the activation after it as one kernel, in each call in
+            which neither is hooked, wrapped or replaced.
         report: called with a `Change` for each module that was changed or skipped; `print` will do.
+        skip: called with each module's name and the module. True leaves that one alone, but not its children.
     """
-    if not isinstance(model, Module):
-        raise TypeError(f"convert: model must be a torch.nn.Module, but is a {type(model).__name__}")
-    changes = [change for name, module in model.named_modules() if (change := _swap(name, module))]
+    _check_model("convert", model)
+    every_name = model.named_modules(remove_duplicate=False)
+    skipped = {id(module) for name, module in every_name if skip and skip(name, module)}
+    changes = [change for name, module in model.named_modules() if (change := _swap(name, module, skipped))]
     if fuse:
-        uses = Counter(child for parent in model.modules() for child in parent._modules.values())
-        for name, module in list(model.named_modules()):
-            if isinstance(module, torch.nn.Sequential) and _keeps_forward(module, torch.nn.Sequential):
-                changes += _fuse(f"{name}." if name else "", module, uses)
+        for name, module in model.named_modules():
+            if isinstance(module, torch.nn.Sequential) and id(module) not in skipped:
+                changes += _fuse(f"{name}." if name else "", module, skipped)
     if report:
         for change in changes:
             report(change)
     return model
 
 
-def _keeps_forward(module: Module, base: type[Module]) -> bool:
-    return type(module).forward is base.forward and "forward" not in vars(module)
+def revert(model: _Model) -> _Model:
+    """Undoes `convert`, in place, for tools that match torch's exact classes. Returns `model`.
+
+    Modules that were built from `paddle_ops.nn` stay. So does one that was since given an option of ours,
+    or whose `forward` was since wrapped in a closure.
+    """
+    _check_model("revert", model)
+    for module in model.modules():
+        kind = class_of(module)
+        was_converted = _MARK in vars(module) or kind is Sequential
+        original = original_of(kind) or (_STOCK.get(kind) if was_converted else None)
+        if original is None or _has_options_of_ours(module) or _has_hidden_forward(module):
+            continue
+        change_class(module, original)
+        for name in (_MARK, "_fused_linears"):
+            vars(module).pop(name, None)
+        if isinstance(module, torch.nn.GRU):
+            vars(module).pop("__overloads__", None)  # names our methods, if the module was scripted
+            module._init_flat_weights()  # cuDNN wants them in one buffer
+    return model
 
 
-def _swap(name: str, module: Module) -> Change | None:
+def _check_model(function: str, model: object) -> None:
+    if not isinstance(model, Module):
+        raise TypeError(f"{function}: model must be a torch.nn.Module, but is a {type(model).__name__}")
+
+
+def _has_options_of_ours(module: Module) -> bool:
+    return any(
+        getattr(module, option) != getattr(ours, option)
+        for ours, options in _OPTIONS.items()
+        if isinstance(module, ours)
+        for option in options
+    )
+
+
+def _adopt(module: Module, stock: type, ours: type) -> None:
+    kind: type = class_of(module)
+    change_class(module, ours if kind is stock else converted_subclass(kind, ours))
+    vars(module)[_MARK] = True
+
+
+def _swap(name: str, module: Module, skipped: set[int]) -> Change | None:
+    label = type(module).__name__
     stock = next((stock for stock in _OURS if isinstance(module, stock)), None)
-    if stock is None or isinstance(module, _OURS[stock]):
+    if stock is None:
+        reason = _reason_out_of_reach(module)
+        return Change(name, "skipped", f"{label} {reason}") if reason else None
+    if isinstance(module, _OURS[stock]):
         return None
-    original: type = type(module)
-    if reason := _reason_to_keep(module, stock):
-        return Change(name, "skipped", f"{original.__name__} {reason}")
+    if reason := "was named by skip" if id(module) in skipped else _reason_to_keep(module, stock):
+        return Change(name, "skipped", f"{label} {reason}")
     if stock is torch.nn.GRU:
         let_dynamo_trace(nn.GRU)
-    module.__class__ = _OURS[stock] if original is stock else converted_subclass(original, _OURS[stock])
-    return Change(name, "converted", original.__name__)
+    _adopt(module, stock, _OURS[stock])
+    return Change(name, "converted", label)
+
+
+def _reason_out_of_reach(module: Module) -> str | None:
+    reason = next((reason for kinds, reason in _OUT_OF_REACH.items() if isinstance(module, kinds)), None)
+    if reason is None and type(module).__name__.endswith(_NAME_ENDINGS) and not module._modules:
+        return "is not one of torch.nn's classes"
+    return reason
+
+
+def _has_hidden_forward(module: Module) -> bool:
+    """Whether a wrapper holds the class's `forward` where a change of class cannot replace it."""
+    return "forward" in vars(module) and not kept_forwards(module)
+
+
+def _reaches_forward(module: Module, stock: type[Module]) -> bool:
+    """Whether calls end in `stock.forward` by a way that a change of class diverts."""
+    if _has_hidden_forward(module):
+        return False
+    kinds = itertools.takewhile(lambda kind: kind is not stock, type(module).__mro__)
+    forwards = (inspect.unwrap(vars(kind)["forward"]) for kind in kinds if "forward" in vars(kind))
+    return all(inspect.isfunction(forward) and "super" in forward.__code__.co_names for forward in forwards)
 
 
 def _reason_to_keep(module: Module, stock: type[Module]) -> str | None:
-    if not _keeps_forward(module, stock):
+    if not _reaches_forward(module, stock):
         return "has its own forward"
     if isinstance(module, NonDynamicallyQuantizableLinear):
         return "is never called: its parent reads its weights"
-    # torch changes the class of these two later, and expects to find its own.
-    if isinstance(module, LazyModuleMixin):
+    if isinstance(module, LazyModuleMixin):  # torch changes its class later
         return "is lazy: run the model once first"
-    if is_parametrized(module):
-        return "is parametrized"
     taken = [option for option in _OPTIONS.get(_OURS[stock], []) if hasattr(module, option)]
     return f"already has an attribute {taken[0]!r}" if taken else None
 
 
-def _fuse(prefix: str, sequence: torch.nn.Sequential, uses: Counter[Module | None]) -> list[Change]:
-    changes, slots = [], list(sequence._modules.items())
-    for (name, linear), (next_name, activation) in itertools.pairwise(slots):
-        if not isinstance(linear, nn.Linear) or linear.activation or type(activation) not in _ACTIVATIONS:
+def _fuse(prefix: str, sequence: torch.nn.Sequential, skipped: set[int]) -> list[Change]:
+    is_ours = isinstance(sequence, Sequential)
+    has_own_loop = type(sequence).__iter__ is not torch.nn.Sequential.__iter__
+    if has_own_loop or not (is_ours or _reaches_forward(sequence, torch.nn.Sequential)):
+        return []
+    changes, fused = [], list(vars(sequence).get("_fused_linears", ()))
+    for (name, linear), (next_name, activation) in itertools.pairwise(sequence._modules.items()):
+        is_pair = isinstance(linear, nn.Linear) and not linear.activation and type(activation) in ACTIVATIONS
+        if not is_pair or name in fused:
             continue
-        assert activation is not None
-        label = type(activation).__name__
-        if reason := _reason_not_to_fuse(linear, activation, uses):
+        assert isinstance(linear, nn.Linear) and activation is not None
+        label, is_skipped = type(activation).__name__, id(linear) in skipped or id(activation) in skipped
+        if (
+            reason := "one of them was named by skip"
+            if is_skipped
+            else reason_not_to_fuse(linear, activation)
+        ):
             changes.append(Change(prefix + next_name, "skipped", f"{label} is not fused, because {reason}"))
-            continue
-        approximate = getattr(activation, "approximate", "none") == "tanh"
-        linear.activation = "gelu_tanh" if approximate else _ACTIVATIONS[type(activation)]
-        sequence._modules[next_name] = torch.nn.Identity().train(activation.training)
-        changes.append(Change(prefix + next_name, "fused", f"{label} into {prefix}{name}"))
+        else:
+            fused.append(name)
+            changes.append(Change(prefix + next_name, "fused", f"{label} into {prefix}{name}"))
+    if fused:
+        if not is_ours:
+            _adopt(sequence, torch.nn.Sequential, Sequential)
+        vars(sequence)["_fused_linears"] = fused
     return changes
-
-
-def _reason_not_to_fuse(linear: nn.Linear, activation: Module, uses: Counter[Module | None]) -> str | None:
-    def hooks_output(module: Module) -> bool:
-        return bool(module._forward_hooks or module._backward_hooks or module._backward_pre_hooks)
-
-    if uses[linear] > 1:
-        return "the Linear is used elsewhere too"
-    if hooks_output(linear) or hooks_output(activation) or activation._forward_pre_hooks:
-        return "a hook watches what passes between them"
-    if not (_keeps_forward(linear, nn.Linear) and _keeps_forward(activation, type(activation))):
-        return "one of them has its own forward"
-    return None

@@ -1,11 +1,9 @@
-"""Loads the compiled extension, and chooses the way into it."""
+"""Loads the compiled extension."""
 
 from importlib import import_module
 from typing import Any
 
 import torch
-from torch.compiler import is_dynamo_compiling
-from torch.overrides import has_torch_function_variadic
 
 _REINSTALL = (
     "reinstall it with `pip install --force-reinstall --no-deps --no-cache-dir .` in its source folder"
@@ -30,10 +28,3 @@ def _read_build() -> Any:
 
 build = _read_build()
 extension: Any = import_module("paddle_ops._C")
-
-
-def operators(*tensors: object) -> Any:
-    """The namespace to call an operator in: pybind11 is faster, but tracers see only `torch.ops`."""
-    if is_dynamo_compiling() or has_torch_function_variadic(*tensors):
-        return torch.ops.paddle_ops
-    return extension

@@ -1,8 +1,10 @@
 from torch import Tensor
 
-from paddle_ops._extension import operators
+from paddle_ops import _stock
+from paddle_ops._routing import operators, own_operators
 
 
+@_stock.scripted_as(_stock.linear)
 def linear(
     input: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None
 ) -> Tensor:
@@ -10,7 +12,8 @@ def linear(
 
     The activation is None, "relu", "gelu" (erf), "gelu_tanh", "silu", "sigmoid" or "tanh".
     """
-    return operators(input, weight, bias).linear(input, weight, bias, activation)
+    ours = operators(input, weight, bias)
+    return (_stock if ours is None else ours).linear(input, weight, bias, activation)
 
 
 def fc(
@@ -27,6 +30,6 @@ def fc(
     The first `in_num_col_dims` axes of the input stay, and the others are flattened to K. With
     `padding_weights` the weight is `[K + 4, N + 4]`, and only `weight[:K, :N]` counts.
     """
-    return operators(input, weight, bias).fc(
+    return own_operators(input, weight, bias).fc(
         input, weight, bias, activation, in_num_col_dims, padding_weights
     )

@@ -3,7 +3,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from paddle_ops._extension import operators
+from paddle_ops import _reference
+from paddle_ops._routing import own_operators
+from paddle_ops._stock import scripted_as
 
 Lengths = Tensor | Sequence[int]
 
@@ -14,6 +16,7 @@ def as_lengths(lengths: Lengths | None) -> Tensor | None:
     return lengths  # type: ignore[return-value]
 
 
+@scripted_as(_reference.gru)
 def gru(
     input: Tensor,
     hx: Tensor | None,
@@ -34,7 +37,7 @@ def gru(
 
     Args:
         input: `[T, B, I]`. With `batch_first`, it, the output and `resets` start with `[B, T]`.
-        hx: `[B, H]`, or None for zeros.
+        hx: `[B, H]`, or None for zeros. Under bfloat16 autocast it and `h_n` are kept in float32.
         weight_ih, weight_hh, bias_ih, bias_hh: `[3H, I]`, `[3H, H]`, `[3H]` and `[3H]`, as in torch.
         lengths: `[B]`, on either device, in any order. Past a length the output is zero, and `h_n` is the
             last valid state. Lengths on the CPU are checked; on the GPU they are clamped to `[0, T]`.
@@ -45,7 +48,7 @@ def gru(
     """
     parameters = (weight_ih, weight_hh, bias_ih, bias_hh)
     options = (reverse, batch_first, reset_after, activation, gate_activation)
-    return operators(input, hx, *parameters).gru(
+    return own_operators(input, hx, *parameters).gru(
         input, hx, *parameters, as_lengths(lengths), resets, *options
     )
 
@@ -73,6 +76,6 @@ def dynamic_gru(
         h0: `[B, D]`, or None for zeros.
         origin_mode: the update gate weighs the old state instead of the candidate.
     """
-    return operators(input, weight, bias, h0).dynamic_gru(
+    return own_operators(input, weight, bias, h0).dynamic_gru(
         input, as_lengths(lengths), weight, bias, h0, is_reverse, origin_mode, activation, gate_activation
     )

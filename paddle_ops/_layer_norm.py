@@ -2,9 +2,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from paddle_ops._extension import operators
+from paddle_ops import _stock
+from paddle_ops._routing import operators, own_operators
 
 
+@_stock.scripted_as(_stock.layer_norm)
 def layer_norm(
     input: Tensor,
     normalized_shape: int | Sequence[int],
@@ -15,7 +17,8 @@ def layer_norm(
     """`torch.nn.functional.layer_norm`. Beside a 16-bit input, the weight and bias may be float32."""
     if isinstance(normalized_shape, int):
         normalized_shape = (normalized_shape,)
-    return operators(input, weight, bias).layer_norm(input, normalized_shape, weight, bias, eps)
+    ours = operators(input, weight, bias)
+    return (_stock if ours is None else ours).layer_norm(input, normalized_shape, weight, bias, eps)
 
 
 def layer_norm_forward(
@@ -30,7 +33,7 @@ def layer_norm_forward(
     The weight and bias are flat, or shaped like those axes. The variance is biased and excludes `eps`.
     Both statistics are shaped like the axes before, and are float32 for a 16-bit input.
     """
-    return operators(input, weight, bias).layer_norm_forward(input, weight, bias, eps, begin_norm_axis)
+    return own_operators(input, weight, bias).layer_norm_forward(input, weight, bias, eps, begin_norm_axis)
 
 
 def layer_norm_grad(
@@ -48,6 +51,6 @@ def layer_norm_grad(
     Returns `(dx, dweight, dbias)`, with None where `output_mask` is false. The last two have the weight's
     shape and dtype; without a weight they are flat, in the dtype of `grad_output`.
     """
-    return operators(grad_output, input, mean, variance, weight).layer_norm_grad(
+    return own_operators(grad_output, input, mean, variance, weight).layer_norm_grad(
         grad_output, input, mean, variance, weight, eps, begin_norm_axis, output_mask
     )

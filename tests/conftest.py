@@ -6,6 +6,7 @@ def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, instead of skipping, without a GPU")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         if item.config.getoption("--require-gpu"):
@@ -15,7 +16,13 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
-    """The CPU runs the reference, and the GPU the kernels."""
+    """The CPU runs torch or the reference, and the GPU the kernels."""
+    return request.param
+
+
+@pytest.fixture(params=["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
+def kernel_device(request):
+    """Meta tensors take the kernels' route through autograd and the tracers, and need no GPU."""
     return request.param
 
 

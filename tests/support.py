@@ -60,9 +60,17 @@ def plan_rank(rank):
     return setting("plan_rank", rank)
 
 
+@contextlib.contextmanager
 def poisoned():
-    """Results and scratch start as NaN, and so do some bytes past each result."""
-    return setting("poisons", True)
+    """Results and scratch start as NaN, and so do some bytes past each result, which must stay so."""
+    start = extension.start_recording()
+    try:
+        with setting("poisons", True):
+            yield
+    finally:
+        launches, guards = extension.stop_recording(start), extension.take_guards()
+    assert guards or not launches, "kernels ran, but no result had guard bytes"
+    assert not guards or (torch.cat(guards) == POISON).all(), "a result was written past its end"
 
 
 def bytes_past(tensor):
@@ -72,9 +80,9 @@ def bytes_past(tensor):
 
 
 def is_intact(tensor):
-    """Whether a `poisoned` result has its guard bytes. One that torch made has none."""
+    """Whether this is a `poisoned` result of ours, with all its guard bytes."""
     guard = bytes_past(tensor)
-    return not tensor.is_cuda or len(guard) != GUARD_BYTES or (guard == POISON).all()
+    return len(guard) == GUARD_BYTES and bool((guard == POISON).all())
 
 
 def outputs_and_gradients(fn, inputs, seeds=None):
@@ -93,8 +101,24 @@ def relative_error(got, exact):
     return ((got.double() - exact).norm() / exact.norm().clamp_min(1e-300)).item()
 
 
+def worst_element_error(got, exact, size=None):
+    """Each element's error counts against its own size plus a typical one, since sums cancel."""
+    if not exact.numel():
+        return 0.0
+    typical = (exact.norm() if size is None else size) / exact.numel() ** 0.5
+    sizes = exact.abs() + typical + torch.finfo(got.dtype).smallest_normal
+    return ((got.double() - exact).abs() / sizes).max().item()
+
+
+# Of the stock result's error, and of the rounding units. The worst of many elements is partly luck.
+ALLOWANCES = {relative_error: (2, 1), worst_element_error: (4, 4)}
+
+
 class Oracle:
-    """The accuracy rule: against float64, within twice the error of `stock` plus `units` rounding units."""
+    """The accuracy rule: against float64, within twice the error of `stock` plus `units` rounding units.
+
+    That is for the norm of each result. Its worst element has a bound too.
+    """
 
     def __init__(self, stock, inputs, exact=None, units=1, seeds=None):
         self.inputs, self.units = inputs, units
@@ -105,13 +129,19 @@ class Oracle:
     def check(self, fn, eps=None, label=""):
         with poisoned():
             results, _ = outputs_and_gradients(fn, self.inputs, self.seeds)
+        self.judge(results, eps, label)
+
+    def judge(self, results, eps=None, label=""):
         for index, (got, stock, exact) in enumerate(zip(results, self.stock, self.exact, strict=True)):
-            assert (got.shape, got.dtype) == (stock.shape, stock.dtype), f"{label} result {index}"
-            assert is_intact(got), f"{label} result {index}: written past its end"
+            name = f"{label} result {index}"
+            assert (got.shape, got.dtype) == (stock.shape, stock.dtype), name
             # In float64 the stock result is the exact one, and says nothing of its own error.
             floor = 1e-12 if got.dtype == torch.float64 else self.units * (eps or torch.finfo(got.dtype).eps)
-            error, allowed = relative_error(got, exact), 2 * relative_error(stock, exact) + floor
-            assert error <= allowed < 0.5, f"{label} result {index}: error {error:.3g}, allowed {allowed:.3g}"
+            for measure, (of_stock, of_floor) in ALLOWANCES.items():
+                error, allowed = measure(got, exact), of_stock * measure(stock, exact) + of_floor * floor
+                assert error <= allowed < 0.5, (
+                    f"{name}: {measure.__name__} {error:.3g}, allowed {allowed:.3g}"
+                )
 
 
 def assert_accurate(fn, stock, inputs, **options):

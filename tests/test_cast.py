@@ -16,7 +16,12 @@ def assert_same_as_torch(x, target):
     assert (got.dtype, got.shape, got.stride()) == (want.dtype, want.shape, want.stride())
     same = got.view(BITS[target.itemsize]) == want.view(BITS[target.itemsize])
     if target.is_floating_point:
-        same |= got.double().isnan() & want.double().isnan()
+        # A NaN may differ in its payload, but not in its sign.
+        signs = [
+            each.view(torch.int8 if target.itemsize == 1 else BITS[target.itemsize]) < 0
+            for each in (got, want)
+        ]
+        same |= got.double().isnan() & want.double().isnan() & (signs[0] == signs[1])
     assert same.all(), f"{x.dtype} to {target}: {x.double()[~same][:4]} gave {got.double()[~same][:4]}"
 
 
@@ -83,6 +88,13 @@ def test_overflow_rounding_and_range(step):
     assert_same_as_torch(spaced([448, 464, 465, 1000, torch.inf]), torch.float8_e4m3fn)
     assert po.cast(spaced([1 + 2**-11 + 2**-40], torch.float64), torch.float16).tolist() == [1] * 9
     assert po.cast(spaced([-1, -2, -0.5, 255.9]), torch.uint8).tolist() == [255, 254, 0, 255] * 9
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("target", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_a_nan_keeps_its_sign_in_8_bits(target):
+    nans = torch.tensor([-1, 0x7FC00000] * 20, dtype=torch.int32, device="cuda").view(torch.float32)
+    assert po.cast(nans, target).view(torch.uint8).tolist() == [0xFF, 0x7F] * 20
 
 
 def test_same_dtype_returns_the_input(device):

@@ -1,4 +1,5 @@
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -17,10 +18,8 @@ def examples(name):
 def test_examples_run(name, tmp_path, monkeypatch):
     """A page's examples run in order, as a reader would type them."""
     monkeypatch.chdir(tmp_path)
-    variables = {}
-    for example in examples(name):
-        exec(compile(example, name, "exec"), variables)
-    assert variables["po"] is po
+    (tmp_path / "page.py").write_text("\n".join(examples(name)))  # TorchScript reads source files
+    assert runpy.run_path("page.py")["po"] is po
 
 
 @pytest.mark.parametrize("name", PAGES)

@@ -48,7 +48,7 @@ BAD_CALLS = [
         lambda t: po.linear(t(2, 3), t(4, 5)),
         r"linear: input must have a last size of 5, to match weight.*\[2, 3\]",
     ),
-    (lambda t: po.linear(t(2, 3), t(3)), r"weight must have 2 dimensions, but has shape \[3\]"),
+    (lambda t: po.linear(t(2, 3), t(2, 4, 3)), r"weight must have 2 dimensions, but has shape \[2, 4, 3\]"),
     (lambda t: po.linear(t(2, 3), t(4, 3).double()), r"weight must have dtype Float, but has Double"),
     (lambda t: po.linear(t(2, 3), t(4, 3), t(3)), r"bias must have shape \[4\], but has \[3\]"),
     (
@@ -87,7 +87,7 @@ BAD_CALLS = [
     (lambda t: po.layer_norm(t(2, 3), 3, eps=None), r"eps must be of type float, but is of type NoneType"),
     (lambda t: po.layer_norm(t(2, 3).int(), 3), r"layer_norm: input must have dtype float32.* but has Int"),
     (lambda t: po.linear(t(2, 3), t(4, 3), None, torch.nn.ReLU()), r"activation must be of type str.* ReLU"),
-    (lambda t: po.linear(t(2, 3), t(4, 3).to_sparse()), r"linear: weight must be a dense tensor"),
+    (lambda t: po.fc(t(2, 3), t(3, 4).to_sparse()), r"fc: weight must be a dense tensor"),
     (lambda t: po.linear(t(), t(4, 3)), r"linear: input must have at least 1 dimension"),
     (lambda t: po.linear(t(2, 3), t(4, 3), t(4).to("meta")), r"bias must be on the input's device"),
     (lambda t: gru(t, lengths=2), r"gru: lengths must be of type Tensor.* but is of type int"),

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from examples.char_lm import read_text
+
 ROOT = Path(__file__).parent.parent
 TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
 
@@ -36,3 +38,9 @@ def test_unusable_text_is_explained(tmp_path):
     (tmp_path / "short.txt").write_text("hello")
     assert "The text needs more than" in run("--text", tmp_path / "short.txt").stderr
     assert "Cannot read" in run("--text", tmp_path / "missing.txt").stderr
+
+
+def test_a_byte_order_mark_is_not_a_character(tmp_path):
+    for encoding in ("utf-8", "utf-8-sig"):
+        (tmp_path / "text.txt").write_text("naïve", encoding=encoding)
+        assert read_text(tmp_path / "text.txt") == "naïve"

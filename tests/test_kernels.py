@@ -17,23 +17,38 @@ def test_accuracy(path):
     path.oracle(path.make_inputs()).check(path.ours, path.eps)
 
 
-@pytest.mark.gpu
-def test_no_kernel_is_left_unrun():
+@pytest.fixture(scope="module")
+def every_launch():
     if not card().has_wgmma:
         pytest.skip("only Hopper, with a 9.0 build, can run every kernel")
-    # The names under which the extension registers its kernels. All but `probe` are templates.
-    symbols = re.findall(rb"(?<=\0)_ZN10paddle_ops\w+Ev\w+(?=\0)", Path(extension.__file__).read_bytes())
-    compiled = {symbol.decode() for symbol in symbols}
     start = extension.start_recording()
     try:
         cast_every_pair()
         for path in every_kernel():
             launch(path)
     finally:
-        launched = {launch.symbol for launch in extension.stop_recording(start)} - {None}
+        launches = extension.stop_recording(start)
+    return launches
+
+
+@pytest.mark.gpu
+def test_no_kernel_is_left_unrun(every_launch):
+    # The names under which the extension registers its kernels. All but `probe` are templates.
+    symbols = re.findall(rb"(?<=\0)_ZN10paddle_ops\w+Ev\w+(?=\0)", Path(extension.__file__).read_bytes())
+    compiled = {symbol.decode() for symbol in symbols}
+    launched = {launch.symbol for launch in every_launch} - {None}
     assert not launched - compiled, "the search of the binary missed these"
     unrun = "\n".join(sorted(map(torch._C._demangle, compiled - launched)))
     assert not unrun, f"add a path to tests/paths.py for each of these, or stop compiling it:\n{unrun}"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("planner", "kernels"), [("rows", "softmax|layer_norm"), ("fc", "fc_.*tiles"), ("gru", "gru.*persistent")]
+)
+def test_static_shared_memory_is_within_what_the_plans_leave(every_launch, planner, kernels):
+    own = [each for each in every_launch if re.match(kernels, each.kernel) and each.shape.shared_bytes]
+    assert 0 < max(each.static_shared_bytes for each in own) <= extension.plans.static_shared_bytes[planner]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 import re
 
+import pytest
 import torch
+from torch.utils._pytree import tree_map
 
 import paddle_ops as po
 from paddle_ops.__main__ import _main
@@ -21,7 +23,18 @@ def test_each_op_is_checked(capsys):
     ]
 
 
-def test_a_wrong_result_fails(capsys, monkeypatch):
-    monkeypatch.setattr(po, "softmax", lambda x: x.softmax(-1) * (x.dtype == torch.float64))
+@pytest.mark.parametrize(
+    ("function", "op"),
+    [
+        ("gru", "gru"),
+        ("softmax", "softmax"),
+        ("layer_norm", "layer_norm"),
+        ("cast", "cast"),
+        ("linear", "fc"),
+    ],
+)
+def test_a_result_that_is_wrong_in_every_type_fails(capsys, monkeypatch, function, op):
+    right = getattr(po, function)
+    monkeypatch.setattr(po, function, lambda *args: tree_map(lambda result: result * 1.02, right(*args)))
     assert _main() == 1
-    assert re.findall(r"^(\w+) +WRONG", capsys.readouterr().out, re.M) == ["softmax"]
+    assert re.findall(r"^(\w+) +WRONG", capsys.readouterr().out, re.M) == [op]

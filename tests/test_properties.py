@@ -9,7 +9,14 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support import FLOATS, is_intact, outputs_and_gradients, plan_rank, poisoned, randn
+from support import (
+    FLOATS,
+    outputs_and_gradients,
+    plan_rank,
+    poisoned,
+    randn,
+    worst_element_error,
+)
 from test_cast import assert_same_as_torch
 
 import paddle_ops as po
@@ -66,9 +73,12 @@ def check(data, ours, formula, tensors, eps=None):
     unit = max(eps or torch.finfo(tensors[0].dtype).eps, 1e-13)
     for index, (got, theirs, want) in enumerate(zip(results, stock, exact, strict=True)):
         assert (got.shape, got.dtype) == (theirs.shape, theirs.dtype)
-        assert is_intact(got)
         size = want.norm().item() if want.numel() >= FEW_ELEMENTS and want.any() else whole
         assert (got - want).norm() <= 2 * (theirs - want).norm() + UNITS * unit * size, f"result {index}"
+        worst, stocks_worst = (
+            worst_element_error(each, want, want.new_tensor(size)) for each in (got, theirs)
+        )
+        assert worst <= 4 * stocks_worst + 2 * UNITS * unit, f"an element of result {index}"
 
 
 def start(data, device):
@@ -107,7 +117,9 @@ def test_layer_norm(device, data):
     parameters = [operand(data, shape[-1], optional=True, **like) for _ in range(2)]
     # With a small eps, the gradient of a few columns is all cancellation.
     eps = 0.5 if shape[-1] < 8 else data.draw(st.sampled_from([1e-5, 0.5]))
-    check(data, *(functools.partial(fn, eps=eps) for fn in paths.FUNCTIONS["layer_norm"]), [x, *parameters])
+    # On the CPU, layer_norm is torch's own, and Paddle's form is the one that runs the reference.
+    ours = paths.layer_norm if device == "cuda" else lambda *args, eps: po.layer_norm_forward(*args, eps)[0]
+    check(data, *(functools.partial(fn, eps=eps) for fn in (ours, formulas.layer_norm)), [x, *parameters])
 
 
 @generated

@@ -45,15 +45,32 @@ __device__ auto decode(T element) {
 
 // The hardware conversions saturate. In both formats the code after the largest finite one is what
 // overflow gives otherwise: NaN in e4m3fn, and infinity in e5m2.
-__device__ inline E4M3 encode_e4m3(float value, bool saturate) {
+__device__ inline uint8_t encode_e4m3(float value, bool saturate) {
   constexpr float kLastToRoundDown = 464;
   const bool overflows = !saturate && fabsf(value) > kLastToRoundDown;
-  return E4M3(__nv_cvt_float_to_fp8(value, __NV_SATFINITE, __NV_E4M3) + overflows);
+  return __nv_cvt_float_to_fp8(value, __NV_SATFINITE, __NV_E4M3) + overflows;
 }
 
-__device__ inline E5M2 encode_e5m2(float value) {
+__device__ inline uint8_t encode_e5m2(float value) {
   constexpr float kFirstToRoundUp = 61440;
-  return E5M2(__nv_cvt_float_to_fp8(value, __NV_SATFINITE, __NV_E5M2) + (fabsf(value) >= kFirstToRoundUp));
+  return __nv_cvt_float_to_fp8(value, __NV_SATFINITE, __NV_E5M2) + (fabsf(value) >= kFirstToRoundUp);
+}
+
+template <class T>
+constexpr bool kIsFloat8 = std::is_same_v<T, E4M3> || std::is_same_v<T, E5M2>;
+
+// The hardware's conversions lose the sign of a NaN, which torch keeps to and from 8 bits. This is that sign
+// as the top bit of a byte. An integer is never NaN.
+template <class T>
+__device__ uint8_t sign_to_keep(T element) {
+  constexpr int kSign = 0x80;
+  if constexpr (kIsFloat8<T>) {
+    return uint8_t(element) & kSign;
+  } else if constexpr (std::is_integral_v<decltype(decode(element))>) {
+    return 0;
+  } else {
+    return __float_as_uint(decode(element)) >> 24 & kSign;
+  }
 }
 
 template <class To, class From>
@@ -63,12 +80,14 @@ __device__ To convert(From element, bool saturate_e4m3) {
     return Bool(value != 0);
   } else if constexpr (std::is_same_v<To, uint8_t>) {
     return uint8_t(int64_t(value));  // so that negative floats wrap
+  } else if constexpr (std::is_floating_point_v<To> && kIsFloat8<From>) {
+    return __uint_as_float(__float_as_uint(value) | uint32_t(sign_to_keep(element)) << 24);
   } else if constexpr (std::is_arithmetic_v<To>) {
     return To(value);
   } else if constexpr (std::is_same_v<To, E4M3>) {
-    return encode_e4m3(value, saturate_e4m3);
+    return E4M3(encode_e4m3(value, saturate_e4m3) | sign_to_keep(element));
   } else if constexpr (std::is_same_v<To, E5M2>) {
-    return encode_e5m2(value);
+    return E5M2(encode_e5m2(value) | sign_to_keep(element));
   } else {
     return narrow<To>(float(value));
   }

@@ -53,6 +53,7 @@ PartialRows sum_columns(Context& context, const void* matrix, int64_t rows, int6
 
 void fold(Context& context, DType dtype, std::span<const FoldJob> jobs) {
   constexpr int kRowsPerThread = 8, kMinAcross = 16;
+  if (jobs.size() > kMaxFoldJobs) throw std::logic_error("paddle_ops: too many jobs for one fold");
   int64_t most_rows = 1;
   for (const FoldJob& job : jobs) most_rows = std::max(most_rows, job.partials.count);
   const int64_t down = next_power_of_two(ceil_div(most_rows, kRowsPerThread));

@@ -24,7 +24,7 @@ struct FoldJob {
 
 constexpr int kMaxFoldJobs = 12;
 
-// Runs all jobs in one launch. Results have type `dtype`.
+// Runs up to kMaxFoldJobs jobs in one launch. Results have type `dtype`.
 void fold(Context& context, DType dtype, std::span<const FoldJob> jobs);
 
 struct ColumnSumPlan {

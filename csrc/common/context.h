@@ -5,7 +5,6 @@
 
 #include "common/device.h"
 
-struct CUstream_st;
 struct cublasLtContext;
 
 namespace paddle_ops {

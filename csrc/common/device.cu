@@ -2,6 +2,7 @@
 #include <mutex>
 
 #include "common/device.h"
+#include "common/driver.cuh"
 #include "common/launch.cuh"
 
 namespace paddle_ops {
@@ -44,7 +45,48 @@ void count_resident_clusters(DeviceLimits& limits) {
   }
 }
 
-DeviceLimits query(int index) {
+int current_device() {
+  int index;
+  check(cudaGetDevice(&index), "device query");
+  return index;
+}
+
+// A green context owns fewer than the card has. Drivers before 12.4 have no such contexts.
+int count_sms(CUcontext context, int of_card) {
+  constexpr int kGreenContextVersion = 12040;
+  const auto get_resource = PADDLE_OPS_DRIVER_FUNCTION(cuCtxGetDevResource, kGreenContextVersion);
+  CUdevResource resource{};
+  if (!get_resource || get_resource(context, &resource, CU_DEV_RESOURCE_TYPE_SM) != CUDA_SUCCESS)
+    return of_card;
+  return std::min<int>(resource.sm.smCount, of_card);
+}
+
+// The occupancy queries answer for the current context, which need not be the stream's.
+class CurrentContext {
+ public:
+  explicit CurrentContext(CUcontext context) {
+    check(PADDLE_OPS_DRIVER_FUNCTION(cuCtxPushCurrent, kCuda12)(context), "device query");
+  }
+  ~CurrentContext() {
+    CUcontext popped;
+    PADDLE_OPS_DRIVER_FUNCTION(cuCtxPopCurrent, kCuda12)(&popped);
+  }
+};
+
+CUcontext context_of(cudaStream_t stream) {
+  static const auto get_current = PADDLE_OPS_DRIVER_FUNCTION(cuCtxGetCurrent, kCuda12);
+  static const auto get_of_stream = PADDLE_OPS_DRIVER_FUNCTION(cuStreamGetCtx, kCuda12);
+  CUcontext context;
+  check(get_current(&context), "device query");
+  // The driver's functions need a current context, which a new thread lacks. Any other thread keeps its own.
+  if (!context) check(cudaSetDevice(current_device()), "device query");
+  check(get_of_stream(stream, &context), "device query");
+  return context;
+}
+
+DeviceLimits query(CUcontext context, int context_number) {
+  const CurrentContext scope(context);
+  const int index = current_device();
   const auto attribute = [&](cudaDeviceAttr which) {
     int value;
     check(cudaDeviceGetAttribute(&value, which, index), "device query");
@@ -54,22 +96,26 @@ DeviceLimits query(int index) {
       attribute(cudaDevAttrComputeCapabilityMajor) * 10 + attribute(cudaDevAttrComputeCapabilityMinor);
   const cudaFuncAttributes compiled = inspect_probe(card);
   DeviceLimits limits{.capability = std::min(card, compiled.ptxVersion),
-                      .sm_count = attribute(cudaDevAttrMultiProcessorCount),
+                      .sm_count = count_sms(context, attribute(cudaDevAttrMultiProcessorCount)),
                       .shared_per_block = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
                       .built_for_sm90a = compiled.maxThreadsPerBlock == kSm90aBound,
-                      .index = index};
+                      .context_number = context_number};
   if (limits.capability >= kClusterCapability) count_resident_clusters(limits);
   return limits;
 }
 
 }  // namespace
 
-const DeviceLimits& device_limits(int index) {
+const DeviceLimits& device_limits(cudaStream_t stream) {
+  static const auto get_id = PADDLE_OPS_DRIVER_FUNCTION(cuCtxGetId, kCuda12);
   static std::mutex mutex;
-  static std::map<int, DeviceLimits> known;
+  static std::map<unsigned long long, DeviceLimits> known;  // by ID, since a new context can reuse an address
+  const CUcontext context = context_of(stream);
+  unsigned long long id;
+  check(get_id(context, &id), "device query");
   const std::lock_guard lock(mutex);
-  const auto found = known.find(index);
-  return (found != known.end() ? found : known.emplace(index, query(index)).first)->second;
+  const auto found = known.find(id);
+  return (found != known.end() ? found : known.emplace(id, query(context, known.size())).first)->second;
 }
 
 }  // namespace paddle_ops

@@ -3,6 +3,8 @@
 #include <array>
 #include <cstdint>
 
+struct CUstream_st;
+
 namespace paddle_ops {
 
 // Compute capabilities, as major * 10 + minor.
@@ -11,7 +13,7 @@ constexpr int kClusterCapability = 90;  // clusters, st.async and dependent laun
 
 constexpr int kMaxClusterSize = 16;
 
-// All that a plan may know about a card.
+// All that a plan may know about a card, or about the part of it that a green context owns.
 struct DeviceLimits {
   int capability;  // the lower of the card's and the one its kernels were compiled for
   int sm_count;
@@ -19,11 +21,11 @@ struct DeviceLimits {
   // By cluster size: how many clusters run at once when each block fills an SM.
   std::array<int, kMaxClusterSize + 1> resident_clusters;
   bool built_for_sm90a = false;
-  int index = 0;
+  int context_number = 0;  // counts the CUDA contexts that have been seen
 
   // Tells cards apart in `remembered` plans.
   int64_t key() const {
-    return ((int64_t(shared_per_block) << 12 | sm_count) << 12 | capability) << 12 | index;
+    return ((int64_t(context_number) << 20 | shared_per_block) << 12 | sm_count) << 8 | capability;
   }
 
   // No later card has wgmma, and plain sm_90 code cannot use it.
@@ -36,7 +38,7 @@ struct DeviceLimits {
   }
 };
 
-// The limits of the current device, which has this index. Queried once.
-const DeviceLimits& device_limits(int index);
+// What the kernels of a stream on the current device may use. Queried once for each CUDA context.
+const DeviceLimits& device_limits(CUstream_st* stream);
 
 }  // namespace paddle_ops

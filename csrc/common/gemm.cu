@@ -139,7 +139,7 @@ Gemm::Gemm(Context& context, const Matrix& a, const Matrix& b, const Matrix& res
                             alignments[0],
                             alignments[1],
                             alignments[2],
-                            context.device.index},
+                            context.device.context_number},
                            choose);
   if (supported()) call.workspace = context.scratch(call.choice->workspaceSize);
 }

@@ -12,23 +12,22 @@ constexpr int kPortableClusterSize = 8;
 constexpr int kPortableSharedBytes = 40 << 10;
 
 // Raises a kernel's limits to the card's, once, so that threads never race to set different ones.
-void lift_limits(const void* kernel, const char* name) {
+void lift_limits(const Context& context, const void* kernel, const char* name) {
   static std::mutex mutex;
   static std::set<std::pair<const void*, int>> lifted;
-  int index;
-  check(cudaGetDevice(&index), name);
+  const std::pair key(kernel, context.device.context_number);
   const std::lock_guard lock(mutex);
-  if (lifted.contains({kernel, index})) return;
+  if (lifted.contains(key)) return;
 
-  const DeviceLimits& device = device_limits(index);
+  const DeviceLimits& device = device_limits(context.stream);  // without the limits that tests set
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, kernel), name);
   const int dynamic_bytes = device.shared_per_block - attributes.sharedSizeBytes;
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic_bytes), name);
-  if (device.max_cluster() > kPortableClusterSize) {
+  if (device.capability >= kClusterCapability) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1), name);
   }
-  lifted.insert({kernel, index});
+  lifted.insert(key);
 }
 
 void require_resident(const void* kernel, const char* name, const LaunchShape& shape, int sm_count) {
@@ -45,7 +44,7 @@ void launch_untyped(Context& context, const char* name, const void* kernel, cons
   if (shape.grid == 0) return;
   if (shape.grid > std::numeric_limits<int>::max()) check(cudaErrorInvalidConfiguration, name);
   if (shape.shared_bytes > kPortableSharedBytes || shape.cluster > kPortableClusterSize) {
-    lift_limits(kernel, name);
+    lift_limits(context, kernel, name);
   }
 
   cudaLaunchAttribute attributes[2];

@@ -20,6 +20,12 @@
 #define PADDLE_OPS_SM90_ASM(...) __trap()
 #endif
 
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define PADDLE_OPS_SM90A_ASM(...) asm volatile(__VA_ARGS__)
+#else
+#define PADDLE_OPS_SM90A_ASM(...) __trap()
+#endif
+
 // A kernel's parameter that may be indexed or pointed to without a copy for each thread.
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 700
 #define PADDLE_OPS_IN_PLACE const __grid_constant__
@@ -172,6 +178,13 @@ __device__ inline uint32_t peer_address(const void* shared, int rank) {
   return address;
 }
 
+#define PADDLE_OPS_AWAIT_PHASE(scope, phase)                                                               \
+  for (uint32_t arrived = 0; !arrived;)                                                                    \
+  PADDLE_OPS_SM90_ASM(                                                                                     \
+      "{ .reg .pred p; mbarrier.try_wait.parity.acquire." scope                                            \
+      ".shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }" : "=r"(arrived) : "r"(shared_address(this)), \
+      "r"(phase & 1) : "memory")
+
 // An mbarrier in shared memory that counts the bytes which the blocks of a cluster send to this one.
 // Receiving is a local wait, several times cheaper than a cluster barrier.
 class Mailbox {
@@ -227,21 +240,18 @@ class Mailbox {
     }
   }
 
-  // Waits for this mailbox's delivery of that number, counted from zero.
-  __device__ void receive(unsigned delivery) {
-    uint32_t arrived = 0;
-    while (!arrived) {
-      PADDLE_OPS_SM90_ASM(
-          "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-          : "=r"(arrived)
-          : "r"(shared_address(this)), "r"(delivery & 1)
-          : "memory");
-    }
-  }
+  // Waits for this mailbox's delivery of that number, counted from zero, from within the block.
+  __device__ void receive(unsigned delivery) { PADDLE_OPS_AWAIT_PHASE("cta", delivery); }
+
+  // The same for what `send` delivers, which other blocks released at cluster scope. This empties the L1
+  // cache, at 2% of a GRU step. A fence on shared memory alone would wait for all `copy_async`s, at 20%.
+  __device__ void receive_from_cluster(unsigned delivery) { PADDLE_OPS_AWAIT_PHASE("cluster", delivery); }
 
  private:
   uint64_t state_;
 };
+
+#undef PADDLE_OPS_AWAIT_PHASE
 
 // ---- A counter in global memory, on which the blocks of a cooperative grid meet.
 

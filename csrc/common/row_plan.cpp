@@ -27,7 +27,6 @@ constexpr int kMostGridSlices = 16;
 constexpr int kMaxTiledPacks = 10;
 // With half of this, a thread's setup serves one round of rows, and layer_norm takes 10 to 20% longer.
 constexpr int kTileBytes = 32 << 10;
-constexpr int kStaticSharedBytes = 2 << 10;
 
 int64_t packs_per_row(const RowShape& matrix) { return matrix.columns / matrix.width; }
 
@@ -185,7 +184,7 @@ class PersistentPlanner {
 
   int blocks_per_sm(int threads) const {
     return std::min(thread_.per_sm() / threads,
-                    device_.shared_per_block / (shared_bytes(threads) + kStaticSharedBytes));
+                    device_.shared_per_block / (shared_bytes(threads) + kRowStaticSharedBytes));
   }
 
   // With a team for every row.

@@ -85,6 +85,10 @@ struct PersistentThread {
   constexpr int stage_bytes() const { return 2 * packs * 16 + scalars() * scalar_bytes(); }
 };
 
+// What a plan leaves free for its kernel's static shared memory. tests/test_kernels.py holds each kernel to
+// it.
+constexpr int kRowStaticSharedBytes = 2 << 10;
+
 constexpr int kMostRowStages = 3;
 constexpr int kPersistentTilesPerSm = 6;
 

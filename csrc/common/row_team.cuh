@@ -155,7 +155,7 @@ class RowTeam : public ThreadGroup {
     Summary* slots = inbox().slots[exchanges_ % 2];
     if (threadIdx.x == 0) mailbox.expect(plan_.slices * sizeof(Summary));
     if (threadIdx.x < plan_.slices) mailbox.send(threadIdx.x, &slots[slice], of_slice);
-    mailbox.receive(exchanges_++ / 2);
+    mailbox.receive_from_cluster(exchanges_++ / 2);
 
     const int peer = threadIdx.x % kMaxClusterSize;
     ThreadGroup peers(kMaxClusterSize);

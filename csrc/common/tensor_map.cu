@@ -1,25 +1,8 @@
-#include "common/launch.cuh"
+#include "common/driver.cuh"
 #include "common/tensor_map.cuh"
 
 namespace paddle_ops {
 namespace {
-
-// Asked of the runtime, so that the extension loads on a machine without a driver.
-auto find_encoder() {
-  constexpr int kCuda12 = 12000;
-  void* encoder;
-  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encoder, kCuda12, cudaEnableDefault),
-        "tensor map");
-  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(encoder);
-}
-
-// The driver wants a current context, which a new thread lacks until its first launch.
-bool bind_context() {
-  int index;
-  check(cudaGetDevice(&index), "tensor map");
-  check(cudaSetDevice(index), "tensor map");
-  return true;
-}
 
 CUtensorMapDataType element_type(DType dtype) {
   if (dtype == DType::Float32) return CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
@@ -29,8 +12,7 @@ CUtensorMapDataType element_type(DType dtype) {
 }  // namespace
 
 CUtensorMap make_tensor_map(const BoxedArray& array, DType dtype, int box_rows) {
-  static const auto encode = find_encoder();
-  [[maybe_unused]] thread_local const bool bound = bind_context();
+  static const auto encode = PADDLE_OPS_DRIVER_FUNCTION(cuTensorMapEncodeTiled, kCuda12);
   const cuuint64_t size = size_of(dtype);
   const cuuint64_t sizes[] = {cuuint64_t(array.columns), cuuint64_t(array.rows), cuuint64_t(array.batches)};
   const cuuint64_t strides[] = {array.row_stride * size,
@@ -40,7 +22,7 @@ CUtensorMap make_tensor_map(const BoxedArray& array, DType dtype, int box_rows) 
   const CUresult status = encode(&map, element_type(dtype), 3, const_cast<void*>(array.data), sizes, strides,
                                  box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                                  CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS) check(cudaErrorInvalidValue, "tensor map");
+  check(status, "tensor map");
   return map;
 }
 

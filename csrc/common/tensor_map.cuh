@@ -1,5 +1,5 @@
 // Hopper's tensor memory accelerator, which copies boxes of an array to shared memory. Whatever lies outside
-// the array arrives as zeros.
+// the array arrives as zeros. Only the wgmma kernels use it, so it too is compiled for sm_90a alone.
 #pragma once
 
 #include <cuda.h>
@@ -31,7 +31,7 @@ __device__ T* uniform_shared(T* pointer) {
 // True in one lane of a warp, whose values the compiler may then treat as uniform.
 __device__ inline bool is_elected() {
   uint32_t elected = 0;
-  PADDLE_OPS_SM90_ASM("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  PADDLE_OPS_SM90A_ASM("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
   return elected;
 }
 
@@ -41,7 +41,7 @@ struct Box {
 
   // The bytes are credited to `mailbox`.
   __device__ void copy_to(void* shared, Mailbox& mailbox) const {
-    PADDLE_OPS_SM90_ASM(
+    PADDLE_OPS_SM90A_ASM(
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, "
         "%5}], [%2];" ::"r"(shared_address(shared)),
         "l"(map), "r"(shared_address(&mailbox)), "r"(column), "r"(row), "r"(batch) : "memory");
@@ -49,13 +49,13 @@ struct Box {
 
   // As `prefetch_to_l2`.
   __device__ void prefetch() const {
-    PADDLE_OPS_SM90_ASM("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(map),
-                        "r"(column), "r"(row), "r"(batch));
+    PADDLE_OPS_SM90A_ASM("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(map),
+                         "r"(column), "r"(row), "r"(batch));
   }
 };
 
 __device__ inline void prefetch_map(const CUtensorMap& map) {
-  PADDLE_OPS_SM90_ASM("prefetch.tensormap [%0];" ::"l"(&map));
+  PADDLE_OPS_SM90A_ASM("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
 }  // namespace paddle_ops

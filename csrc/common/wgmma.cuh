@@ -5,12 +5,6 @@
 #include "common/ptx.cuh"
 #include "common/tile_shape.h"
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-#define PADDLE_OPS_SM90A_ASM(...) asm volatile(__VA_ARGS__)
-#else
-#define PADDLE_OPS_SM90A_ASM(...) __trap()
-#endif
-
 namespace paddle_ops {
 
 // Describes an operand whose groups of 8 rows, and whose boxes, follow each other. `place` is its address in

@@ -15,7 +15,6 @@ constexpr int kMostPrefetchedBytesPerSm = 64 << 10;
 constexpr int kFewestStages = 4;
 // Of one warp in float32. A chain of 1,250 steps rounds more than twice as much as cuBLAS does for one row.
 constexpr int kMostFloatSteps = 512;
-constexpr int kStaticSharedBytes = 256;
 
 class Planner {
  public:

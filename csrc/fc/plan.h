@@ -18,6 +18,10 @@ enum class Strategy {
   Gemm,             // cuBLAS, then a pass for the activation
 };
 
+// What a plan leaves free for a wgmma kernel's static shared memory. tests/test_kernels.py holds each kernel
+// to it.
+constexpr int kStaticSharedBytes = 256;
+
 struct Plan {
   Strategy strategy;
   // A block's part of the output. The skinny strategies count the streaming side as the columns.

@@ -74,7 +74,7 @@ class SplitSums {
         mailbox().send(owner, inbox + (row + (rank - owner) * plan_.owned_rows) * plan_.tile_columns,
                        own(row));
       }
-      mailbox().receive(0);
+      mailbox().receive_from_cluster(0);
     }
 #pragma unroll 1
     for (int row = first; row < owned && count_ > 0; row += step) {

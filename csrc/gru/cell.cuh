@@ -70,6 +70,27 @@ __device__ Values<T, kWidth> load_or_zero(const void* array, int64_t offset) {
   return array ? load_values<kWidth>(static_cast<const T*>(array) + offset) : Values<T, kWidth>{};
 }
 
+template <class T>
+constexpr bool kMayHaveWideStates = std::is_same_v<T, bfloat16>;
+
+template <class T>
+__device__ bool has_wide_states(const Layer& layer) {
+  return kMayHaveWideStates<T> && layer.wide_states;
+}
+
+// From the initial or the final state, or the gradient of either. Null gives zeros.
+template <class T, int kWidth>
+__device__ Values<T, kWidth> load_state(const Layer& layer, const void* states, int64_t offset) {
+  return has_wide_states<T>(layer) ? load_or_zero<Accumulator<T>, kWidth>(states, offset)
+                                   : load_or_zero<T, kWidth>(states, offset);
+}
+
+template <class T, class Units>
+__device__ void store_state(const Layer& layer, void* states, int64_t offset, const Units& state) {
+  if (has_wide_states<T>(layer)) return store_values(static_cast<Accumulator<T>*>(states) + offset, state);
+  store_values(static_cast<T*>(states) + offset, state);
+}
+
 template <class Real, size_t kWidth>
 __device__ std::array<Real, kWidth> operator+(std::array<Real, kWidth> a, const std::array<Real, kWidth>& b) {
   for (int i = 0; i < kWidth; ++i) a[i] += b[i];

@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(kThreads) dot_step(PADDLE_OPS_IN_PLACE Step st
   const int64_t depth = unit >= layer.hidden ? 0 : of_state ? layer.hidden : layer.input_size;
   const T* weight = static_cast<const T*>(of_state ? layer.parameters[direction].weight_hh
                                                    : layer.parameters[direction].weight_ih);
-  const T* vectors = static_cast<const T*>(of_state ? layer.initial_state : layer.input);
+  const T* vectors = static_cast<const T*>(of_state ? layer.initial_operand : layer.input);
   const int64_t first_vector = of_state ? direction * batch : 0;
   Real sums[kRows][3] = {};
 #pragma unroll 2

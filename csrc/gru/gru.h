@@ -38,6 +38,8 @@ struct Parameters {
   Pointer bias_ih, bias_hh;  // [3H] each, or null
 };
 
+constexpr int kMaxDirections = 2;
+
 struct Layer {
   DType dtype;
   bool allow_tf32;
@@ -48,9 +50,12 @@ struct Layer {
   int directions;
   bool reverse;    // of a single direction; the second of two always is
   bool projected;  // the input holds the three gates' sums, in one direction
-  Parameters<const void*> parameters[2];
+  Parameters<const void*> parameters[kMaxDirections];
   const void* input;          // [rows, input_size]
   const void* initial_state;  // [D, batch, H], or null for zeros
+  // For bfloat16 only: the initial and final states, and their gradients, are float32.
+  bool wide_states;
+  const void* initial_operand;  // the initial state in `dtype`, as the products take it
 };
 
 // The kernels and GEMMs work on whole packs. Other sizes run padded with zeros.
@@ -72,7 +77,7 @@ struct BackwardParams {
   const void *output, *gates;
   const void *grad_output, *grad_final_state;
   void *grad_input, *grad_initial_state;
-  Parameters<void*> grads[2];
+  Parameters<void*> grads[kMaxDirections];
   bool may_overwrite_gates = false;  // nothing will read them again
 };
 

@@ -86,7 +86,9 @@ void reduce_rows(Context& context, const Layer& layer, Matrix a, Matrix b, void*
   const int64_t tiles = ceil_div(a.columns, kTile) * ceil_div(b.columns, kTile);
   const int64_t wanted_parts = std::min(rows / kMinRowsPerPart, context.device.sm_count / tiles);
   GemmOptions options{layer.dtype, layer.allow_tf32};
-  if (wanted_parts < 4)
+  // The parts' sums are float32, which cuBLAS forms from bfloat16 only where the tensor cores take it.
+  const bool can_widen = layer.dtype != DType::BFloat16 || context.device.capability >= kMmaCapability;
+  if (wanted_parts < 4 || !can_widen)
     return multiply(context, a.t(), b, {result, a.columns, b.columns, b.columns}, options);
 
   const int64_t part_rows =
@@ -120,6 +122,8 @@ void form_parameter_gradients(Context& context, const BackwardRecurrence& params
   const Layer& layer = params.layer;
   const int64_t hidden = layer.hidden;
   const int candidate = 2, recurrent = layer.cell.reset_after ? 3 : candidate;
+  static_assert(kMaxDirections * (3 + 3) <= kMaxFoldJobs,
+                "three parts of the weights, and three of the biases");
   std::vector<FoldJob> folds;
   PartialRows column_sums{};
   RowOperands operands(context, layer);

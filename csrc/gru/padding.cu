@@ -14,13 +14,15 @@ struct Shapes {
       : input(layer.projected ? Extents{layer.sequences.rows, 3, layer.hidden}
                               : Extents{1, layer.sequences.rows, layer.input_size}),
         output{layer.sequences.rows, layer.directions, layer.hidden},
-        state{layer.directions, layer.sequences.batch, layer.hidden},
+        operand{layer.directions, layer.sequences.batch, layer.hidden},
+        // A float32 element is copied as two of 16 bits.
+        state{layer.directions, layer.sequences.batch, layer.hidden * (layer.wide_states ? 2 : 1)},
         parameters{{3, layer.hidden, layer.input_size},
                    {3, layer.hidden, layer.hidden},
                    {1, 3, layer.hidden},
                    {1, 3, layer.hidden}} {}
 
-  Extents input, output, state;
+  Extents input, output, operand, state;
   Parameters<Extents> parameters;
 };
 
@@ -40,6 +42,9 @@ Layer pad(Repacker& before, const Layer& layer) {
   const Shapes given(layer), whole(padded);
   padded.input = before.resized(layer.input, given.input, whole.input);
   padded.initial_state = before.resized(layer.initial_state, given.state, whole.state);
+  padded.initial_operand = layer.wide_states
+                               ? before.resized(layer.initial_operand, given.operand, whole.operand)
+                               : padded.initial_state;
   // Bounded gates absorb an infinite input, but zero weights would turn it into NaN in the extra units, from
   // where it spreads. So those take the last real unit's input weights.
   const Activation gates = layer.cell.gate_activation;

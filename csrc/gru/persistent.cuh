@@ -103,7 +103,7 @@ __device__ void run_tile(const ForwardRecurrence& params, const Plan& plan, cons
     matrix.set_biases({biases.reset, biases.update, biases.recurrent});
     candidate_bias = biases.candidate;
     const bool is_reset = layer.sequences.resets && seat.has(0) && layer.sequences.resets[seat.row(0)];
-    state = zero_if(is_reset, load_or_zero<T, kWidth>(layer.initial_state, seat.in_states(layer)));
+    state = zero_if(is_reset, load_state<T, kWidth>(layer, layer.initial_state, seat.in_states(layer)));
   }
   matrix.load(seat.gates, static_cast<const T*>(layer.parameters[seat.direction].weight_hh));
 
@@ -149,7 +149,7 @@ __device__ void run_tile(const ForwardRecurrence& params, const Plan& plan, cons
     }
     finish(seat.tile_steps - 1);
   });
-  if (seat.taken) store_values(static_cast<T*>(params.final_state) + seat.in_states(layer), state);
+  if (seat.taken) store_state<T>(layer, params.final_state, seat.in_states(layer), state);
 }
 
 template <class T, bool kResetAfter, class Matrix, class Ring>
@@ -158,7 +158,7 @@ __device__ void run_tile(const BackwardRecurrence& params, const Plan& plan, con
   using Units = typename Matrix::Units;
   constexpr int kPrevious = kSavedGates, kGradOutput = kSavedGates + 1;
   const Layer& layer = params.layer;
-  const T* initial_state = static_cast<const T*>(layer.initial_state) + seat.in_states(layer);
+  const T* initial_state = static_cast<const T*>(layer.initial_operand) + seat.in_states(layer);
 
   const auto prefetch = [&](int step, const int32_t* resets) {
     const bool live = seat.has(step);
@@ -179,7 +179,7 @@ __device__ void run_tile(const BackwardRecurrence& params, const Plan& plan, con
   }
 
   Units grad{};
-  if (seat.taken) grad = load_or_zero<T, Matrix::kWidth>(params.grad_final_state, seat.in_states(layer));
+  if (seat.taken) grad = load_state<T, Matrix::kWidth>(layer, params.grad_final_state, seat.in_states(layer));
   matrix.load(seat.gates, static_cast<const T*>(layer.parameters[seat.direction].weight_hh));
 
   with_options_known<Matrix>(layer, plan, [&](const Options options) {
@@ -229,7 +229,7 @@ __device__ void run_tile(const BackwardRecurrence& params, const Plan& plan, con
     }
   });
   if (seat.taken && params.grad_initial_state) {
-    store_values(static_cast<T*>(params.grad_initial_state) + seat.in_states(layer), grad);
+    store_state<T>(layer, params.grad_initial_state, seat.in_states(layer), grad);
   }
 }
 

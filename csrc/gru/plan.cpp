@@ -10,8 +10,6 @@
 namespace paddle_ops::gru {
 namespace {
 
-constexpr int kStaticSharedBytes = 1 << 10;
-
 // Paddings that keep the lanes of an MMA in different banks: in bytes, and in units.
 constexpr int kOperandPadding = 64, kPartialPadding = 4;
 

@@ -25,6 +25,10 @@ enum class Strategy {
   Fused,     // one wgmma kernel a step, which projects the input too; forward only
 };
 
+// What a plan leaves free for its kernel's static shared memory. tests/test_kernels.py holds each kernel to
+// it.
+constexpr int kStaticSharedBytes = 1 << 10;
+
 constexpr int kWarpStrategyThreads = 128, kMaxWarpStrategyUnits = 2 * kWarpSize;
 constexpr int warp_blocks_per_sm(int units) {
   return units > kWarpSize ? 2 : units == kWarpSize ? 3 : units == kWarpSize / 2 ? 4 : 6;

@@ -62,6 +62,7 @@ class StepUnits {
 
   struct Before {
     Pack<T, kWidth> state;
+    Units wide_state;  // in its place, if the layer's states are wide
     StepFlags flags;
   };
 
@@ -81,9 +82,16 @@ class StepUnits {
     const T* state = step_.previous_time < 0 ? in_states(static_cast<const T*>(layer.initial_state), sequence)
                                              : static_cast<const T*>(step_.output) +
                                                    (block(sequence) + back) * layer.hidden + unit_;
-    Before before{{}, {step_, sequence}};
-    if (exists_ && sequence < layer.sequences.batch && (step_.previous_time >= 0 || layer.initial_state))
+    Before before{{}, {}, {step_, sequence}};
+    if (!exists_ || sequence >= layer.sequences.batch || (step_.previous_time < 0 && !layer.initial_state))
+      return before;
+    if (has_wide_states<T>(layer)) {
+      const void* states = step_.previous_time < 0 ? layer.initial_state : step_.final_state;
+      before.wide_state =
+          load_values<kWidth>(in_states(static_cast<const Accumulator<T>*>(states), sequence));
+    } else {
       before.state = load_pack<kWidth>(state);
+    }
     return before;
   }
 
@@ -91,7 +99,8 @@ class StepUnits {
   __device__ void finish(const Cell& cell, int64_t sequence, const Sums& sums, const Before& before) const {
     const Layer& layer = step_.layer;
     const bool in_batch = sequence < layer.sequences.batch, writes = in_batch && exists_;
-    const Units state = zero_if(before.flags.reset, widen(before.state));
+    const bool wide = has_wide_states<T>(layer);
+    const Units state = zero_if(before.flags.reset, choose(wide, before.wide_state, widen(before.state)));
     Units reset = sums[kReset] + biases_.reset, update = sums[kUpdate] + biases_.update;
     activate_gates(cell, reset, update);
     if (!cell.reset_after && step_.pass == Pass::ResetState) {
@@ -105,8 +114,12 @@ class StepUnits {
     const Units next = blend(cell, update, candidate, state);
     store_values_if(writes, static_cast<T*>(step_.output) + block(sequence) * layer.hidden + unit_,
                     zero_if(!before.flags.live, next));
-    store_values_if(writes && step_.is_last, in_states(static_cast<T*>(step_.final_state), sequence),
-                    choose(before.flags.live, next, state));
+    // A wide final state also carries the state from step to step, which the output would round.
+    const Units carried = choose(before.flags.live, next, state);
+    if constexpr (kMayHaveWideStates<T>)
+      store_values_if(writes && wide, in_states(static_cast<float*>(step_.final_state), sequence), carried);
+    store_values_if(writes && !wide && step_.is_last, in_states(static_cast<T*>(step_.final_state), sequence),
+                    carried);
     if (!step_.gates) return;
     store_gates_if(in_batch && unit_ < step_.padded_hidden, {step_.padded_hidden, cell.update_first},
                    static_cast<T*>(step_.gates) + block(sequence) * kSavedGates * step_.padded_hidden + unit_,

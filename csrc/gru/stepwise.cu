@@ -2,6 +2,7 @@
 // owns one pack of units of one sequence, and only launches synchronise. Any size, type and card.
 #include <optional>
 
+#include "cast/cast.h"
 #include "common/gemm.h"
 #include "common/launch.cuh"
 #include "common/ptx.cuh"
@@ -54,11 +55,15 @@ __global__ void __launch_bounds__(kThreads)
   await_previous_kernel();
   const Owner<T> own(layer, step);
   if (own.sequence >= layer.sequences.batch) return;
-  if (step.phase == Phase::Start) {
-    const auto state = load_or_zero<T, kWidth>(layer.initial_state,
-                                               state_offset(layer, step.direction, own.sequence, own.unit));
-    return store_values(own.state, zero_if(own.walk.resets_before(layer, 0), state));
-  }
+  // The final state carries the state from step to step. If it is wide, the GEMM reads a rounded copy.
+  const int64_t in_states = state_offset(layer, step.direction, own.sequence, own.unit);
+  const auto carry = [&](int next_step, const Values<T, kWidth>& state) {
+    const auto carried = zero_if(own.walk.resets_before(layer, next_step), state);
+    store_values(own.state, carried);
+    if (has_wide_states<T>(layer)) store_state<T>(layer, params.final_state, in_states, carried);
+  };
+  if (step.phase == Phase::Start)
+    return carry(0, load_state<T, kWidth>(layer, layer.initial_state, in_states));
   if (!own.walk.has(step.index)) return;
 
   const auto in_row = [&](int blocks) {
@@ -69,7 +74,7 @@ __global__ void __launch_bounds__(kThreads)
     return load_values<kWidth>(row + gates_of(layer).offset(gate));
   };
   const Biases<T, kWidth> biases(layer, step.direction, own.unit);
-  const auto state = load_values<kWidth>(own.state);
+  const auto state = load_state<T, kWidth>(layer, params.final_state, in_states);
   auto reset = gate_of(projected, kReset) + biases.reset + gate_of(own.sums, kReset);
   auto update = gate_of(projected, kUpdate) + biases.update + gate_of(own.sums, kUpdate);
   if (!layer.cell.reset_after && step.phase == Phase::First) {
@@ -83,7 +88,7 @@ __global__ void __launch_bounds__(kThreads)
                               candidate + (layer.cell.reset_after ? reset * recurrent : recurrent));
   const auto next = blend(layer.cell, update, candidate, state);
   store_values(static_cast<T*>(params.output) + in_row(1), next);
-  store_values(own.state, zero_if(own.walk.resets_before(layer, step.index + 1), next));
+  carry(step.index + 1, next);
   store_gates_if(params.gates, gates_of(layer), static_cast<T*>(params.gates) + in_row(kSavedGates),
                  std::array{reset, update, candidate, recurrent});
 }
@@ -103,7 +108,7 @@ __global__ void __launch_bounds__(kThreads)
   };
   if (step.phase == Phase::Start) {
     for (int gate = 0; gate < 3; ++gate) pass_on(gate, {});
-    return store_values(own.state, load_or_zero<T, kWidth>(params.grad_final_state, in_states));
+    return store_values(own.state, load_state<T, kWidth>(layer, params.grad_final_state, in_states));
   }
   if (!own.walk.has(step.index)) return;
 
@@ -117,7 +122,7 @@ __global__ void __launch_bounds__(kThreads)
   const bool was_reset = own.walk.resets_before(layer, step.index);
   const Units previous =
       zero_if(was_reset, step.index > 0 ? load_or_zero<T, kWidth>(params.output, in_row(step.index - 1, 1))
-                                        : load_or_zero<T, kWidth>(layer.initial_state, in_states));
+                                        : load_or_zero<T, kWidth>(layer.initial_operand, in_states));
   const Units grad =
       load_values<kWidth>(own.state) + load_or_zero<T, kWidth>(params.grad_output, in_row(step.index, 1));
   BlendGradients blended(layer.cell, grad, saved(kUpdate), saved(kCandidate), previous);
@@ -194,8 +199,9 @@ void run_stepwise(Context& context, const ForwardRecurrence& params) {
   const Layer& layer = params.layer;
   const Buffers buffers(context, layer);
   const GemmOptions options{layer.dtype, layer.allow_tf32};
+  void* states = layer.wide_states ? buffers.allocate(context, layer.directions) : params.final_state;
   for (int d = 0; d < layer.directions; ++d) {
-    void* state = buffers.of_direction(params.final_state, d);
+    void* state = buffers.of_direction(states, d);
     const auto gates = [&](int index, Phase phase) {
       with_float_type(layer.dtype, [&]<class T>() {
         launch(context, "gru_stepwise", forward_gates<T>, buffers.shape(), params,
@@ -225,9 +231,11 @@ void run_stepwise(Context& context, const BackwardRecurrence& params) {
   const Buffers buffers(context, layer);
   const GemmOptions options{layer.dtype, layer.allow_tf32};
   const GemmOptions adding{.dtype = layer.dtype, .allow_tf32 = layer.allow_tf32, .accumulate = true};
+  // The GEMMs add to the state's gradient, so it has their type until the end.
+  const bool in_place = params.grad_initial_state && !layer.wide_states;
+  void* grads = in_place ? params.grad_initial_state : buffers.allocate(context, layer.directions);
   for (int d = 0; d < layer.directions; ++d) {
-    void* grad = params.grad_initial_state ? buffers.of_direction(params.grad_initial_state, d)
-                                           : buffers.allocate(context, 1);
+    void* grad = buffers.of_direction(grads, d);
     const auto gates = [&](int index, Phase phase) {
       with_float_type(layer.dtype, [&]<class T>() {
         launch(context, "gru_grad_stepwise", backward_gates<T>, buffers.shape(), params,
@@ -252,6 +260,9 @@ void run_stepwise(Context& context, const BackwardRecurrence& params) {
       if (index > 0 || params.grad_initial_state) last.run();
     }
   }
+  if (in_place || !params.grad_initial_state) return;
+  cast::run_flat(context, {grads, params.grad_initial_state, layer.dtype, DType::Float32,
+                           layer.directions * layer.sequences.batch * layer.hidden});
 }
 
 }  // namespace paddle_ops::gru

@@ -117,7 +117,7 @@ class TeamMatrix {
   // Multiplies what was last sent by the weights of kCount gates from kFirst.
   template <int kFirst, int kCount>
   __device__ void multiply(Strategy strategy) {
-    if (strategy == Strategy::Cluster) mailbox().receive(exchanges_ / 2);
+    if (strategy == Strategy::Cluster) mailbox().receive_from_cluster(exchanges_ / 2);
     if (strategy == Strategy::Grid) fetch_from_l2();
     product_.template multiply<kFirst, kCount>(plan_, strategy == Strategy::Cluster ? copy() : 0);
     ++exchanges_;

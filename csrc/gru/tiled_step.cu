@@ -191,7 +191,7 @@ __global__ void __launch_bounds__(step_tile(kLarge).threads(), sizeof(T) == 8 ? 
                   : step.pass == Pass::ResetBefore ? kResetState
                                                    : kState;
        term <= kInput; ++term) {
-    const T* states = static_cast<const T*>(term == kState ? layer.initial_state : step.reset_states) +
+    const T* states = static_cast<const T*>(term == kState ? layer.initial_operand : step.reset_states) +
                       state_offset(layer, direction, 0, 0);
     product.add(layer, term == kInput ? static_cast<const T*>(layer.input) : states, first_sequence,
                 static_cast<const T*>(term == kInput ? parameters.weight_ih : parameters.weight_hh),

@@ -100,7 +100,7 @@ void run_wgmma_steps(Context& context, const ForwardParams& params) {
                map_weight(parameters.weight_ih, layer.input_size), 0, int(layer.input_size)};
     Term state{.weight = map_weight(parameters.weight_hh, hidden)};
     if (layer.initial_state) {
-      const void* initial = advance(layer.initial_state, layer.dtype, d * all.batch * hidden);
+      const void* initial = advance(layer.initial_operand, layer.dtype, d * all.batch * hidden);
       state.vectors = make_tensor_map({initial, hidden, all.batch, hidden}, layer.dtype, sequences);
       state.depth = hidden;
     }

@@ -56,6 +56,17 @@ void Checks::operand(const char* name, const Tensor& tensor, const Tensor& input
   shape(name, tensor, expected);
 }
 
+void Checks::holds(const char* name, const MaybeTensor& tensor, const Tensor& like, at::ScalarType type,
+                   int64_t count) const {
+  if (!present(tensor)) return;
+  dense_on_device(name, *tensor, like);
+  dtype(name, *tensor, type);
+  TORCH_CHECK(tensor->numel() == count, op, ": ", name, " must have ", count, " elements, but has shape ",
+              tensor->sizes());
+  // Sharded training frees a parameter's memory between the passes, and leaves its shape.
+  TORCH_CHECK(count == 0 || tensor->storage().nbytes() > 0, op, ": the memory of ", name, " has been freed");
+}
+
 void Checks::features(const char* name, const Tensor& weight, const Tensor& input) const {
   rank(name, weight, 2);
   TORCH_CHECK(input.sym_size(-1) == weight.sym_size(1), op, ": input must have a last size of ",
@@ -101,15 +112,23 @@ bool autocasts_to_float(const Tensor& input) {
   return at::autocast::is_autocast_enabled(at::kCUDA) && at::autocast::is_eligible(input, at::kCUDA);
 }
 
-Tensor autocast_down(const Tensor& tensor) {
+std::optional<at::ScalarType> autocast_dtype(const Tensor& tensor) {
   const at::DeviceType device = tensor.device().type();
-  if (!at::autocast::is_autocast_available(device) || !at::autocast::is_autocast_enabled(device))
-    return tensor;
-  return at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), tensor, device);
+  if (!at::autocast::is_autocast_available(device) || !at::autocast::is_autocast_enabled(device) ||
+      !at::autocast::is_eligible(tensor, device))
+    return std::nullopt;
+  return at::autocast::get_autocast_dtype(device);
 }
 
-MaybeTensor autocast_down(const MaybeTensor& tensor) {
-  return present(tensor) ? MaybeTensor(autocast_down(*tensor)) : std::nullopt;
+Tensor autocast_down(const Tensor& tensor, Casts casts) {
+  const auto dtype = autocast_dtype(tensor);
+  if (!dtype) return tensor;
+  return casts == Casts::Fresh ? tensor.to(*dtype)
+                               : at::autocast::cached_cast(*dtype, tensor, tensor.device().type());
+}
+
+MaybeTensor autocast_down(const MaybeTensor& tensor, Casts casts) {
+  return present(tensor) ? MaybeTensor(autocast_down(*tensor, casts)) : std::nullopt;
 }
 
 Tensor packed(const MaybeTensor& tensor) {
@@ -127,6 +146,15 @@ Tensor allocate(const Tensor& like, c10::SymIntArrayRef sizes, at::ScalarType dt
   }
 #endif
   return at::empty_symint(sizes, like.options().dtype(dtype));
+}
+
+Tensor allocate_if(bool wanted, const Tensor& like, c10::SymIntArrayRef sizes, at::ScalarType dtype) {
+  if (wanted) return allocate(like, sizes, dtype);
+  if (!like.is_cuda() || like.key_set().has(c10::DispatchKey::Python)) return allocate(like, {0}, dtype);
+  // Every inference call makes one or two, so they skip the allocator and its device queries.
+  c10::Storage nothing(c10::Storage::use_byte_size_t(), 0, c10::DataPtr(nullptr, like.device()));
+  return at::detail::make_tensor<c10::TensorImpl>(
+      std::move(nothing), c10::DispatchKeySet(c10::DispatchKey::CUDA), c10::scalarTypeToTypeMeta(dtype));
 }
 
 }  // namespace paddle_ops::ops

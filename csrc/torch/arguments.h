@@ -20,6 +20,9 @@ struct Checks {
   // Dense, with the input's device and dtype, and this shape.
   void operand(const char* name, const Tensor& tensor, const Tensor& input,
                c10::SymIntArrayRef expected) const;
+  // If present, on the device of `like`, and with its memory: this many elements of this dtype.
+  void holds(const char* name, const MaybeTensor& tensor, const Tensor& like, at::ScalarType dtype,
+             int64_t count) const;
   // A weight [N, K] beside an input [..., K]. Either may be the wrong one, so the message names both.
   void features(const char* name, const Tensor& weight, const Tensor& input) const;
   // Counted from the front.
@@ -44,9 +47,16 @@ inline MaybeTensor maybe(const Tensor& tensor) {
 
 // Whether autocast asks for float32 results from this input, as it does of torch's softmax and layer_norm.
 bool autocasts_to_float(const Tensor& input);
-// The tensor in autocast's low precision if autocast is on, as torch's linear would take it.
-Tensor autocast_down(const Tensor& tensor);
-MaybeTensor autocast_down(const MaybeTensor& tensor);
+// The low precision of autocast, if that is on for the tensor's device and applies to its dtype.
+std::optional<at::ScalarType> autocast_dtype(const Tensor& tensor);
+
+// torch casts the parameters of its linear layers and cells once in an autocast block, and those of its
+// recurrent layers at every call.
+enum class Casts { Cached, Fresh };
+
+// The tensor in `autocast_dtype`, if it has one.
+Tensor autocast_down(const Tensor& tensor, Casts casts = Casts::Cached);
+MaybeTensor autocast_down(const MaybeTensor& tensor, Casts casts = Casts::Cached);
 
 // Contiguous and 16-byte aligned, by a copy if need be. An absent tensor becomes an undefined one.
 Tensor packed(const MaybeTensor& tensor);
@@ -54,7 +64,16 @@ Tensor packed(const MaybeTensor& tensor);
 // Contiguous and uninitialised, on the device of `like`.
 Tensor allocate(const Tensor& like, c10::SymIntArrayRef sizes, at::ScalarType dtype);
 
-// Null for an undefined tensor.
+// For a result that nobody asked for, a tensor of no elements: compilers cannot take an undefined one.
+Tensor allocate_if(bool wanted, const Tensor& like, c10::SymIntArrayRef sizes, at::ScalarType dtype);
+
+// Those of a backward operator's results that were asked for. The others become undefined.
+inline TensorTriple only(Mask mask, const TensorTriple& grads) {
+  const auto& [input, weight, bias] = grads;
+  return {mask[0] ? input : Tensor(), mask[1] ? weight : Tensor(), mask[2] ? bias : Tensor()};
+}
+
+// Null for an undefined tensor, and for a new one of no elements.
 inline const void* data(const Tensor& tensor) { return tensor.defined() ? tensor.const_data_ptr() : nullptr; }
 inline void* mutable_data(const Tensor& tensor) {
   return tensor.defined() ? tensor.mutable_data_ptr() : nullptr;

@@ -37,10 +37,10 @@ Tensor kernel(const Tensor& input, at::ScalarType dtype) {
 
 using Cast = Primitive<kernel>;
 
-struct CastFunction : torch::autograd::Function<CastFunction> {
-  static Tensor forward(AutogradContext* context, const Tensor& input, at::ScalarType dtype) {
+struct CastPasses {
+  static variable_list forward(AutogradContext* context, const Tensor& input, at::ScalarType dtype) {
     context->saved_data["dtype"] = input.scalar_type();
-    return Cast::call_below_autograd(input, dtype);
+    return {Cast::call_below_autograd(input, dtype)};
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
@@ -49,7 +49,8 @@ struct CastFunction : torch::autograd::Function<CastFunction> {
 };
 
 Tensor autograd(const Tensor& input, at::ScalarType dtype) {
-  if (at::isFloatingType(dtype) && needs_autograd(input)) return CastFunction::apply(input, dtype);
+  if (at::isFloatingType(dtype) && needs_autograd(input))
+    return Differentiable<CastPasses>::record(input, dtype)[0];
   return Cast::call_below_autograd(input, dtype);
 }
 
@@ -57,9 +58,8 @@ Tensor autograd(const Tensor& input, at::ScalarType dtype) {
 
 Tensor cast(const Tensor& input, at::ScalarType dtype) {
   if (input.scalar_type() == dtype) return input;
-  const bool covered = dtype_of(input.scalar_type()) && dtype_of(dtype) && input.layout() == at::kStrided &&
-                       !input.is_nested();
-  return covered && !needs_reference(input) ? Cast::call(input, dtype) : input.to(dtype);
+  const bool covered = dtype_of(input.scalar_type()) && dtype_of(dtype);
+  return covered && suits_kernels(input) ? Cast::call(input, dtype) : input.to(dtype);
 }
 
 TORCH_LIBRARY_FRAGMENT(paddle_ops, library) {

@@ -1,10 +1,12 @@
 #include "torch/context.h"
 
 #include <ATen/Context.h>
+#include <c10/util/env.h>
 
 #ifdef PADDLE_OPS_WITH_CUDA
 #include <ATen/cuda/CUDAContextLight.h>
 #include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAGuard.h>
 #endif
 
@@ -12,12 +14,23 @@
 
 namespace paddle_ops::ops {
 
-bool matmul_allows_tf32() {
-  return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
-         at::Float32Precision::TF32;
+// NVIDIA's libraries obey this variable whatever torch asks of them.
+static bool is_tf32_forbidden() {
+  static const bool forbidden = c10::utils::get_env("NVIDIA_TF32_OVERRIDE") == "0";
+  return forbidden;
 }
 
-bool rnn_allows_tf32() { return at::globalContext().allowTF32CuDNN(at::Float32Op::RNN); }
+bool matmul_allows_tf32() {
+  return !is_tf32_forbidden() &&
+         at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
+             at::Float32Precision::TF32;
+}
+
+bool rnn_allows_tf32() {
+  // Without cuDNN, torch's recurrent layers are made of its matmuls.
+  if (!at::globalContext().userEnabledCuDNN()) return matmul_allows_tf32();
+  return !is_tf32_forbidden() && at::globalContext().allowTF32CuDNN(at::Float32Op::RNN);
+}
 
 #ifdef PADDLE_OPS_WITH_CUDA
 namespace {
@@ -25,9 +38,9 @@ namespace {
 class TorchContext final : public Context {
  public:
   explicit TorchContext(c10::Device where) : guard_(where) {
-    device = debug::limited(device_limits(where.index()));
-    plan_rank = debug::plan_rank;
     stream = c10::cuda::getCurrentCUDAStream(where.index());
+    device = debug::limited(device_limits(stream));
+    plan_rank = debug::plan_rank;
   }
 
   // The allocator reuses memory in stream order, so it can be freed while kernels are still queued.
@@ -44,8 +57,12 @@ class TorchContext final : public Context {
   void launched(const char* name, const void* kernel, const LaunchShape& shape) override {
     if (!debug::is_recording()) return;
     const char* symbol = nullptr;
-    if (kernel) C10_CUDA_CHECK(cudaFuncGetName(&symbol, kernel));
-    debug::record({name, shape, symbol});
+    cudaFuncAttributes attributes{};
+    if (kernel) {
+      C10_CUDA_CHECK(cudaFuncGetName(&symbol, kernel));
+      C10_CUDA_CHECK(cudaFuncGetAttributes(&attributes, kernel));
+    }
+    debug::record({name, shape, symbol, attributes.sharedSizeBytes});
   }
 
  private:
@@ -62,6 +79,13 @@ void run_with_context(c10::Device device, c10::function_ref<void(Context&)> body
   TorchContext context(device);
   body(context);
 }
+
+bool is_capturing(c10::Device device) {
+  return device.is_cuda() &&
+         c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
+}
+#else
+bool is_capturing(c10::Device) { return false; }
 #endif
 
 }  // namespace paddle_ops::ops

@@ -18,7 +18,10 @@ void on_gpu([[maybe_unused]] const at::Tensor& tensor, [[maybe_unused]] Body&& b
 #endif
 }
 
-// torch's TF32 flags.
+// Whether work for this device goes into a CUDA graph.
+bool is_capturing(c10::Device device);
+
+// Whether torch's own operator would use TF32.
 bool matmul_allows_tf32();
 bool rnn_allows_tf32();
 

@@ -3,6 +3,7 @@
 #include <ATen/ops/full.h>
 
 #include <mutex>
+#include <utility>
 
 namespace paddle_ops::debug {
 namespace {
@@ -10,6 +11,7 @@ namespace {
 std::mutex mutex;
 std::atomic<int> recordings = 0;
 std::vector<Launch> launches;
+std::vector<at::Tensor> guards;
 
 }  // namespace
 
@@ -30,7 +32,14 @@ at::Tensor poisoned(at::Tensor result) {
   const at::Tensor bytes =
       at::full(int64_t(result.nbytes()) + kGuardBytes, kPoison, result.options().dtype(at::kByte));
   result.unsafeGetTensorImpl()->set_storage_keep_dtype(bytes.storage());
+  const std::lock_guard lock(mutex);
+  guards.push_back(bytes.slice(0, -kGuardBytes));
   return result;
+}
+
+std::vector<at::Tensor> take_guards() {
+  const std::lock_guard lock(mutex);
+  return std::exchange(guards, {});
 }
 
 size_t start_recording() {

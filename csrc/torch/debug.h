@@ -26,11 +26,14 @@ constexpr int kPoison = 0xff;
 DeviceLimits limited(DeviceLimits device);
 // A new, dense result. If `poisons` is set, its storage is poisoned, and goes on past its end.
 at::Tensor poisoned(at::Tensor result);
+// The bytes past the end of each result that was poisoned since the last call.
+std::vector<at::Tensor> take_guards();
 
 struct Launch {
   const char* kernel;
   LaunchShape shape;
   const char* symbol;  // of the instantiation; null for cuBLAS
+  size_t static_shared_bytes;
 };
 
 // Recordings nest: `stop_recording` takes what `start_recording` returned.

@@ -1,34 +1,12 @@
 #include "torch/dispatch.h"
 
+#include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/autograd.h>
-#include <torch/csrc/utils/pybind.h>
 
 namespace paddle_ops::ops {
 
 c10::OperatorHandle find_operator(const std::string& name) {
   return c10::Dispatcher::singleton().findSchemaOrThrow(("paddle_ops::" + name).c_str(), "");
-}
-
-bool detail::has_tangent(const Tensor& tensor) { return tensor._fw_grad(/*level=*/0).defined(); }
-
-// Fake and functional tensors stand for plain ones. Other subclasses, such as DTensor, know only torch's
-// operators.
-static bool is_foreign_subclass(const Tensor& tensor) {
-  if (!tensor.key_set().has(c10::DispatchKey::Python)) return false;
-  const py::gil_scoped_acquire gil;
-  const auto is = [&](const char* module, const char* name) {
-    return py::isinstance(py::cast(tensor), py::module_::import(module).attr(name));
-  };
-  return !is("torch._subclasses.fake_tensor", "FakeTensor") &&
-         !is("torch._subclasses.functional_tensor", "FunctionalTensor");
-}
-
-bool detail::is_beyond_kernels(const Tensor& tensor) {
-  using enum c10::DispatchKey;
-  constexpr c10::DispatchKeySet kWrappers({FuncTorchBatched, FuncTorchGradWrapper, Batched});
-  return !(tensor.is_cuda() || tensor.is_meta()) || tensor.key_set().has_any(kWrappers) ||
-         is_foreign_subclass(tensor) || has_tangent(tensor) ||
-         c10::impl::tls_is_dispatch_key_included(FuncTorchDynamicLayerFrontMode);
 }
 
 variable_list call_reference(const char* name, torch::jit::Stack arguments) {
@@ -66,8 +44,17 @@ variable_list differentiate(const variable_list& inputs, const variable_list& gr
 
   variable_list grads(inputs.size());
   if (roots.empty()) return grads;
-  const variable_list found =
-      torch::autograd::grad(roots, variables, seeds, create_graph, create_graph, /*allow_unused=*/true);
+  variable_list found;
+  try {
+    found = torch::autograd::grad(roots, variables, seeds, create_graph, create_graph, /*allow_unused=*/true);
+  } catch (python_error& error) {
+    // The inner pass also leaves its error set on autograd's thread, where it would fail the next Python
+    // hook.
+    error.persist();
+    const pybind11::gil_scoped_acquire gil;
+    PyErr_Clear();
+    throw;
+  }
   for (size_t i = 0, next = 0; i < inputs.size(); ++i) {
     if (is_variable(inputs[i])) grads[i] = found[next++];
   }

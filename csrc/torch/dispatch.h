@@ -5,7 +5,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
-#include "torch/arguments.h"
+#include "torch/routing.h"
 
 namespace paddle_ops::ops {
 
@@ -25,7 +25,8 @@ void define_public(torch::Library& library, const char* name, const char* signat
 }
 
 // A private operator. Its kernel is also its fake kernel: it allocates the results, and fills them only on
-// a GPU. It trusts the public operator's checks.
+// a GPU. It checks only what keeps its kernels within bounds: autograd may hand it tensors that changed
+// after the public operator saw them.
 template <auto kKernel>
 class Primitive {
  public:
@@ -60,48 +61,39 @@ class Primitive {
   static inline const char* name_ = nullptr;
 };
 
-namespace detail {
+// An autograd function made of the static `Passes::forward` and `Passes::backward`.
+//
+// torch keeps what `forward` saves in a list until it has packed all of it. A pack hook may throw before
+// then, as a checkpoint's does to stop early. Results in that list own the node that owns the list, so it
+// must be emptied here, or neither is ever freed.
+template <class Passes>
+struct Differentiable : torch::autograd::Function<Differentiable<Passes>> {
+  template <class... Arguments>
+  static variable_list record(const Arguments&... arguments) {
+    Tensor result;
+    try {
+      return Differentiable::apply(&result, arguments...);
+    } catch (...) {
+      using Node = torch::autograd::CppNode<Differentiable>;
+      if (auto* node = result.defined() ? dynamic_cast<Node*>(result.grad_fn().get()) : nullptr)
+        node->ctx_.save_for_backward({});
+      throw;
+    }
+  }
 
-template <class Test>
-bool any(const Tensor& tensor, Test test) {
-  return tensor.defined() && test(tensor);
-}
+  template <class... Arguments>
+  static variable_list forward(AutogradContext* context, Tensor* result, const Arguments&... arguments) {
+    variable_list results = Passes::forward(context, arguments...);
+    *result = results[0];
+    return results;
+  }
 
-template <class Test>
-bool any(const MaybeTensor& tensor, Test test) {
-  return tensor && any(*tensor, test);
-}
-
-template <class Test>
-bool any(at::TensorList tensors, Test test) {
-  return std::ranges::any_of(tensors, [&](const Tensor& tensor) { return any(tensor, test); });
-}
-
-bool has_tangent(const Tensor& tensor);
-bool is_beyond_kernels(const Tensor& tensor);
-
-}  // namespace detail
-
-// True off the GPU, under torch.func, and in forward-mode AD.
-template <class... Tensors>
-bool needs_reference(const Tensors&... tensors) {
-  return (detail::any(tensors, detail::is_beyond_kernels) || ...);
-}
-
-// A backward pass that is itself being differentiated runs the reference too.
-template <class... Tensors>
-bool backward_needs_reference(const Tensors&... grads) {
-  return at::GradMode::is_enabled() || needs_reference(grads...);
-}
-
-// Tangents count, so that autograd refuses them instead of their being dropped.
-template <class... Tensors>
-bool needs_autograd(const Tensors&... tensors) {
-  const auto test = [](const Tensor& tensor) {
-    return (tensor.requires_grad() && at::GradMode::is_enabled()) || detail::has_tangent(tensor);
-  };
-  return (detail::any(tensors, test) || ...);
-}
+  static variable_list backward(AutogradContext* context, variable_list grads) {
+    variable_list results = Passes::backward(context, std::move(grads));
+    results.emplace(results.begin());  // for `result`
+    return results;
+  }
+};
 
 // Calls the function of this name in paddle_ops/_reference.py.
 variable_list call_reference(const char* name, torch::jit::Stack arguments);

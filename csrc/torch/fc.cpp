@@ -1,6 +1,9 @@
 #include "fc/fc.h"
 
 #include <ATen/ops/empty_strided.h>
+#include <ATen/ops/gelu.h>
+#include <ATen/ops/linear.h>
+#include <ATen/ops/silu.h>
 
 #include "torch/context.h"
 #include "torch/debug.h"
@@ -47,9 +50,12 @@ TensorPair forward_kernel(const Tensor& input, const Tensor& weight, const Maybe
                           int64_t activation, bool keep) {
   const c10::SymDimVector sizes = with_last_size(input, weight.sym_size(0));
   Tensor output = allocate(input, sizes, input.scalar_type());
-  Tensor preactivation = keep ? allocate(input, sizes, input.scalar_type()) : Tensor();
+  Tensor preactivation = allocate_if(keep, input, sizes, input.scalar_type());
   on_gpu(input, [&](Context& context) {
     if (output.numel() == 0) return;
+    const Checks check{"linear"};
+    check.holds("weight", weight, input, input.scalar_type(), output.size(-1) * input.size(-1));
+    check.holds("bias", bias, input, input.scalar_type(), output.size(-1));
     const MatrixView x(input, false), w(weight, true);
     fc::forward(context,
                 {{x.matrix, w.matrix.t(), dtype_of(input), Activation(activation), matmul_allows_tf32()},
@@ -67,18 +73,21 @@ TensorTriple backward_kernel(const Tensor& grad_output, const MaybeTensor& input
   const at::ScalarType dtype = grad_output.scalar_type();
   const c10::SymInt n = grad_output.sym_size(-1);
   const c10::SymInt k = present(input) ? input->sym_size(-1) : present(weight) ? weight->sym_size(1) : 0;
-  Tensor grad_input =
-      present(weight) ? allocate(grad_output, with_last_size(grad_output, k), dtype) : Tensor();
-  Tensor grad_bias = wants_bias ? allocate(grad_output, {n}, dtype) : Tensor();
-  Tensor grad_weight;
-  if (present(input)) {
-    grad_weight = column_major
-                      ? debug::poisoned(at::empty_strided_symint({n, k}, {1, n}, grad_output.options()))
-                      : allocate(grad_output, {n, k}, dtype);
-  }
+  Tensor grad_input = allocate_if(present(weight), grad_output, with_last_size(grad_output, k), dtype);
+  Tensor grad_bias = allocate_if(wants_bias, grad_output, {n}, dtype);
+  Tensor grad_weight = present(input) && column_major
+                           ? debug::poisoned(at::empty_strided_symint({n, k}, {1, n}, grad_output.options()))
+                           : allocate_if(present(input), grad_output, {n, k}, dtype);
   on_gpu(grad_output, [&](Context& context) {
+    const int64_t rows = c10::multiply_integers(grad_output.sizes().slice(0, grad_output.dim() - 1));
+    const Checks check{"linear's backward pass"};
+    check.holds("input", input, grad_output, dtype, rows * k.expect_int());
+    check.holds("weight", weight, grad_output, dtype, n.expect_int() * k.expect_int());
+    check.holds("the output", saved, grad_output, dtype, grad_output.numel());
+    if (present(weight)) check.shape("weight", *weight, {n, k});
+
     MatrixView x(input.value_or(Tensor()), false), w(weight.value_or(Tensor()), true);
-    x.matrix.rows = c10::multiply_integers(grad_output.sizes().slice(0, grad_output.dim() - 1));
+    x.matrix.rows = rows;
     x.matrix.columns = w.matrix.columns = k.expect_int();
     w.matrix.rows = n.expect_int();
     fc::backward(context, {{x.matrix, w.matrix.t(), dtype_of(grad_output), Activation(activation),
@@ -96,11 +105,37 @@ TensorTriple backward_kernel(const Tensor& grad_output, const MaybeTensor& input
 using Forward = Primitive<forward_kernel>;
 using Backward = Primitive<backward_kernel>;
 
-struct FcFunction : torch::autograd::Function<FcFunction> {
+Tensor activate_in_torch(const Tensor& sums, Activation activation) {
+  switch (activation) {
+    case Activation::Relu: return sums.relu();
+    case Activation::Sigmoid: return sums.sigmoid();
+    case Activation::Tanh: return sums.tanh();
+    case Activation::Gelu: return at::gelu(sums);
+    case Activation::GeluTanh: return at::gelu(sums, "tanh");
+    case Activation::Silu: return at::silu(sums);
+    default: return sums;
+  }
+}
+
+// Selective checkpointing and FLOP counters look for torch's matmuls. In a checkpoint they get them here,
+// below autograd, where that does not change what is saved.
+TensorPair forward_below_autograd(const Tensor& input, const Tensor& weight, const MaybeTensor& bias,
+                                  int64_t activation, bool keep) {
+  if (!has_dispatch_mode() || !may_be_recomputed())
+    return Forward::call_below_autograd(input, weight, bias, activation, keep);
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  const Tensor rows = input.contiguous().view_symint(
+      {c10::multiply_integers(input.sym_sizes().slice(0, input.dim() - 1)), input.sym_size(-1)});
+  const Tensor sums = (present(bias) ? bias->addmm(rows, weight.t()) : rows.mm(weight.t()))
+                          .view_symint(with_last_size(input, weight.sym_size(0)));
+  return {activate_in_torch(sums, Activation(activation)), keep ? sums : sums.new_empty({0})};
+}
+
+struct FcPasses {
   static variable_list forward(AutogradContext* context, const Tensor& input, const Tensor& weight,
                                const MaybeTensor& bias, int64_t activation) {
     const bool keep = slope_needs_input(Activation(activation));
-    auto [output, preactivation] = Forward::call_below_autograd(input, weight, bias, activation, keep);
+    auto [output, preactivation] = forward_below_autograd(input, weight, bias, activation, keep);
     const bool activated = Activation(activation) != Activation::Identity;
     context->set_materialize_grads(false);
     context->save_for_backward({weight.requires_grad() ? input : Tensor(),
@@ -124,13 +159,14 @@ struct FcFunction : torch::autograd::Function<FcFunction> {
 
     variable_list results(4);
     // Only a higher derivative sends a gradient to the preactivation.
-    if (grads[1].defined() || (grads[0].defined() && backward_needs_reference(grads[0]))) {
+    if (grads[1].defined() || (grads[0].defined() && !backward_suits_kernels(grads[0]))) {
       results = call_reference(
           "linear_grad", {grads[0], grads[1], input, weight, saved[2], name_of(Activation(activation))});
       results = {results[0], results[1], mask[2] ? results[2] : Tensor(), {}};
     } else if (grads[0].defined()) {
-      std::tie(results[0], results[1], results[2]) = Backward::call_below_autograd(
-          grads[0], input, weight, maybe(saved[2]), activation, column_major, mask[2]);
+      std::tie(results[0], results[1], results[2]) =
+          only(mask, Backward::call_below_autograd(grads[0], input, weight, maybe(saved[2]), activation,
+                                                   column_major, mask[2]));
     }
     return results;
   }
@@ -139,36 +175,56 @@ struct FcFunction : torch::autograd::Function<FcFunction> {
 TensorPair autograd(const Tensor& input, const Tensor& weight, const MaybeTensor& bias, int64_t activation,
                     bool keep) {
   if (!needs_autograd(input, weight, bias))
-    return Forward::call_below_autograd(input, weight, bias, activation, keep);
-  variable_list results = FcFunction::apply(input, weight, bias, activation);
-  results.resize(2);
-  return {results[0], results[1]};
+    return forward_below_autograd(input, weight, bias, activation, keep);
+  const variable_list results = Differentiable<FcPasses>::record(input, weight, bias, activation);
+  return {results[0], results.size() > 1 ? results[1] : allocate_if(false, input, {}, input.scalar_type())};
+}
+
+Activation activation_named(const Checks& check, MaybeName name) {
+  return check.activation("activation", name.value_or("identity"), Activation::Silu);
+}
+
+// Paddle's bias may be [1, N].
+MaybeTensor as_vector(const MaybeTensor& bias) {
+  return present(bias) && bias->dim() == 2 && bias->sym_size(0) == 1 ? bias->squeeze(0) : bias;
+}
+
+// torch also takes a vector for a weight, and any bias that can be added to the result.
+bool has_usual_operands(const Tensor& weight, const MaybeTensor& bias) {
+  return weight.dim() == 2 &&
+         (!present(bias) || (bias->dim() == 1 && bias->sym_size(0) == weight.sym_size(0) &&
+                             (bias->dtype() == weight.dtype() || autocast_dtype(*bias))));
 }
 
 // After the checks of the weight's shape, which depend on its layout.
-Tensor run(const Checks& check, const Tensor& input, const Tensor& weight, MaybeTensor bias, MaybeName name) {
-  const Activation activation = check.activation("activation", name.value_or("identity"), Activation::Silu);
+Tensor run(const Checks& check, const Tensor& input, const Tensor& weight, const MaybeTensor& bias,
+           Activation activation, bool in_kernels) {
   check.dense_floating("input", input);
   check.dense_on_device("weight", weight, input);
   check.dtype("weight", weight, input.scalar_type());
-  if (present(bias)) {
-    if (bias->dim() == 2 && bias->sym_size(0) == 1) bias = bias->squeeze(0);
-    check.operand("bias", *bias, input, {weight.sym_size(0)});
-  }
-  if (needs_reference(input, weight, bias))
-    return call_reference("linear", {input, weight, bias, name_of(activation)})[0];
-  const bool keep = slope_needs_input(activation) && needs_autograd(input, weight, bias);
-  return std::get<0>(Forward::call(input, weight, bias, int64_t(activation), keep));
+  if (present(bias)) check.operand("bias", *bias, input, {weight.sym_size(0)});
+  if (!in_kernels) return activate_in_torch(at::linear(input, weight, bias), activation);
+  if (!needs_autograd(input, weight, bias))
+    return std::get<0>(forward_below_autograd(input, weight, bias, int64_t(activation), false));
+  return std::get<0>(Forward::call(input, weight, bias, int64_t(activation), slope_needs_input(activation)));
 }
 
 }  // namespace
 
-Tensor linear(const Tensor& input, const Tensor& weight, const MaybeTensor& bias, MaybeName activation) {
+Tensor linear(const Tensor& input, const Tensor& weight, const MaybeTensor& given_bias, MaybeName name) {
   const Checks check{"linear"};
+  const Activation activation = activation_named(check, name);
+  const MaybeTensor bias = as_vector(given_bias);
+  const bool in_kernels = suits_float_kernels(input, weight, bias);
+  if (!in_kernels || !has_usual_operands(weight, bias)) {
+    if (const MaybeTensor sums =
+            try_torch([&] { return at::linear(input, weight, bias); }, input, weight, bias))
+      return activate_in_torch(*sums, activation);
+  }
   check.dense("input", input);
   TORCH_CHECK(input.dim() > 0, "linear: input must have at least 1 dimension, but has none");
   check.features("weight", weight, input);
-  return run(check, autocast_down(input), autocast_down(weight), autocast_down(bias), activation);
+  return run(check, autocast_down(input), autocast_down(weight), autocast_down(bias), activation, in_kernels);
 }
 
 Tensor fc(const Tensor& input, const Tensor& weight, const MaybeTensor& bias, MaybeName activation,
@@ -184,7 +240,8 @@ Tensor fc(const Tensor& input, const Tensor& weight, const MaybeTensor& bias, Ma
   check.shape("weight", weight, {k + padding, n + padding});
   Tensor used = autocast_down(weight);
   if (padding_weights) used = used.narrow_symint(0, 0, k).narrow_symint(1, 0, n);
-  return run(check, rows, used.t(), autocast_down(bias), activation);
+  return run(check, rows, used.t(), as_vector(autocast_down(bias)), activation_named(check, activation),
+             suits_kernels(input, weight, bias));
 }
 
 TORCH_LIBRARY_FRAGMENT(paddle_ops, library) {

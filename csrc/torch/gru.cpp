@@ -1,10 +1,11 @@
 // The public GRU operators: each checks its own conventions and restates them as one layer.
 #include <ATen/TensorSubclassLikeUtils.h>
-#include <ATen/TracerMode.h>
+#include <ATen/ops/_unsafe_view.h>
 #include <ATen/ops/cat.h>
 
 #include <numeric>
 
+#include "torch/context.h"
 #include "torch/dispatch.h"
 #include "torch/gru_layer.h"
 
@@ -33,11 +34,16 @@ Tensor lengths_on_device(const Checks& check, const Tensor& lengths, const Tenso
                          const c10::SymInt& limit, bool add_up) {
   TORCH_CHECK(at::isIntegralType(lengths.scalar_type(), /*includeBool=*/false), check.op,
               ": lengths must have an integer dtype, but has ", lengths.scalar_type());
-  if (lengths.is_cpu()) {
-    return CheckLengths::call(lengths.to(at::kLong), limit, add_up).to(input.device(), /*non_blocking=*/true);
+  if (!lengths.is_cpu()) {
+    check.dense_on_device("lengths", lengths, input);
+    return ops::cast(lengths, at::kLong);
   }
-  check.dense_on_device("lengths", lengths, input);
-  return ops::cast(lengths, at::kLong);
+  // A trace or an ONNX graph must hold none of our operators.
+  if (is_tracing() || is_foreign_subclass(lengths)) return lengths.to(input.device(), at::kLong);
+  const Tensor checked = CheckLengths::call(lengths.to(at::kLong), limit, add_up);
+  // Each replay of a CUDA graph copies again, from memory that must be pinned and outlive it: the caller's.
+  const bool replays = !at::isTensorSubclassLike(lengths) && is_capturing(input.device());
+  return ops::cast((replays ? lengths : checked).to(input.device(), /*non_blocking=*/true), at::kLong);
 }
 
 GruOptions with_activations(const Checks& check, GruOptions options, std::string_view activation,
@@ -50,10 +56,15 @@ GruOptions with_activations(const Checks& check, GruOptions options, std::string
 // `hx` comes as [D, B, H] if `stacked`, and otherwise as [B, H]; the final state leaves in the same shape.
 TensorPair run_padded(const Checks& check, Tensor input, MaybeTensor hx, bool stacked,
                       variable_list parameters, MaybeTensor lengths, const MaybeTensor& resets,
-                      const GruOptions& options) {
-  input = autocast_down(input);
-  hx = autocast_down(hx);
-  for (Tensor& parameter : parameters) parameter = autocast_down(parameter);
+                      GruOptions options) {
+  // Rounding a layer's state to bfloat16 between calls would add up over a stream of them. A cell's state is
+  // its output too, and has the dtype that torch gives it.
+  const bool is_cell = options.matmul_precision;
+  options.wide_states = !is_cell && autocast_dtype(input) == at::kBFloat16;
+  const Casts casts = is_cell ? Casts::Cached : Casts::Fresh;
+  input = autocast_down(input, casts);
+  if (present(hx) && autocast_dtype(*hx)) hx = hx->to(options.state_dtype(input));
+  for (Tensor& parameter : parameters) parameter = autocast_down(parameter, casts);
   check.dense_floating("input", input);
   check.rank("input", input, 3);
   check.rank("weight_hh", parameters[1], 2);
@@ -73,7 +84,9 @@ TensorPair run_padded(const Checks& check, Tensor input, MaybeTensor hx, bool st
   }
   if (present(hx)) {
     const c10::SymInt sizes[] = {options.directions, batch, hidden};
-    check.operand("hx", *hx, input, c10::SymIntArrayRef(sizes).slice(stacked ? 0 : 1));
+    check.dense_on_device("hx", *hx, input);
+    check.dtype("hx", *hx, options.state_dtype(input));
+    check.shape("hx", *hx, c10::SymIntArrayRef(sizes).slice(stacked ? 0 : 1));
     if (!stacked) hx = hx->unsqueeze(0);
   }
   if (present(resets)) {
@@ -86,7 +99,10 @@ TensorPair run_padded(const Checks& check, Tensor input, MaybeTensor hx, bool st
     lengths = lengths_on_device(check, *lengths, input, steps, false);
   }
   const auto [output, final_state] = run_gru_layer(input, hx, parameters, lengths, resets, options);
-  return {output, stacked ? final_state : final_state.squeeze(0)};
+  if (stacked) return {output, final_state};
+  // A view could not be detached in place. Nothing else holds the final state, so autograd need not know.
+  return {output,
+          is_tracing() ? final_state.select(0, 0) : at::_unsafe_view_symint(final_state, {batch, hidden})};
 }
 
 variable_list list_parameters(const Tensor& weight_ih, const Tensor& weight_hh, const MaybeTensor& bias_ih,
@@ -142,8 +158,9 @@ Tensor dynamic_gru(const Tensor& given_input, const Tensor& lengths, const Tenso
                    const MaybeTensor& given_bias, const MaybeTensor& given_h0, bool is_reverse,
                    bool origin_mode, std::string_view activation, std::string_view gate_activation) {
   const Checks check{"dynamic_gru"};
-  const Tensor input = autocast_down(given_input), weight = autocast_down(given_weight);
-  MaybeTensor bias = autocast_down(given_bias), h0 = autocast_down(given_h0);
+  const Tensor input = autocast_down(given_input, Casts::Fresh),
+               weight = autocast_down(given_weight, Casts::Fresh);
+  MaybeTensor bias = autocast_down(given_bias, Casts::Fresh), h0 = autocast_down(given_h0, Casts::Fresh);
   check.dense_floating("input", input);
   check.rank("input", input, 2);
   check.rank("weight", weight, 2);
@@ -168,9 +185,9 @@ Tensor dynamic_gru(const Tensor& given_input, const Tensor& lengths, const Tenso
                      .update_keeps_state = origin_mode};
   options = with_activations(check, options, activation, gate_activation);
   const Tensor device_lengths = lengths_on_device(check, lengths, input, rows, true);
-  // A traced graph must not keep one call's lengths.
-  const bool readable =
-      lengths.is_cpu() && !at::isTensorSubclassLike(lengths) && !at::tracer::impl::is_dispatch_enabled();
+  // A traced or captured graph must not keep one call's lengths.
+  const bool readable = lengths.is_cpu() && !at::isTensorSubclassLike(lengths) && !is_tracing() &&
+                        !is_capturing(input.device());
   if (readable && lengths.numel() > 0) options.longest = lengths.max().item<int64_t>();
 
   variable_list parameters{to_torch_layout(weight)};

@@ -16,10 +16,15 @@ struct GruOptions {
   // Paddle's op: the input is [rows, 3H], projected, with sequences end to end and the update gate first.
   int64_t paddle = false;
   int64_t update_keeps_state = true;
-  int64_t longest = -1;  // of Paddle's sequences, if the host knows it
+  int64_t longest = -1;         // of Paddle's sequences, if the host knows it
+  int64_t wide_states = false;  // hx and the final state are float32, beside bfloat16
 
   // A direction's parameters are those present of weight_ih, weight_hh, bias_ih and bias_hh.
   int64_t parameters_per_direction() const { return 1 + !paddle + has_bias_ih + has_bias_hh; }
+
+  at::ScalarType state_dtype(const Tensor& input) const {
+    return wide_states ? at::kFloat : input.scalar_type();
+  }
 
   gru::Parameters<Tensor> parameters_of(at::TensorList parameters, int direction) const {
     const Tensor* next = parameters.data() + direction * parameters_per_direction();

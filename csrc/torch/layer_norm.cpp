@@ -1,4 +1,7 @@
 #include <ATen/OpMathType.h>
+#include <ATen/ops/layer_norm.h>
+#include <ATen/ops/native_layer_norm.h>
+#include <ATen/ops/native_layer_norm_backward.h>
 
 #include "torch/dispatch.h"
 #include "torch/layer_norm_kernels.h"
@@ -20,9 +23,9 @@ variable_list reference_backward(const variable_list& tensors, double eps, int64
 
 TensorTriple run_backward(const variable_list& tensors, double eps, int64_t axis,
                           at::ScalarType parameter_dtype, Mask mask) {
-  if (!needs_reference(at::TensorList(tensors))) {
-    return Backward::call(tensors[0], tensors[1], tensors[2], tensors[3], maybe(tensors[4]), eps, axis,
-                          parameter_dtype, mask);
+  if (suits_kernels(at::TensorList(tensors))) {
+    return only(mask, Backward::call(tensors[0], tensors[1], tensors[2], tensors[3], maybe(tensors[4]), eps,
+                                     axis, parameter_dtype, mask));
   }
   const variable_list grads = reference_backward(tensors, eps, axis, parameter_dtype, mask);
   return {grads[0], grads[1], grads[2]};
@@ -48,7 +51,7 @@ Tensor add_statistics_gradient(Tensor grad_input, const Tensor& input, const Ten
   return grad_input.to(input.scalar_type());
 }
 
-struct LayerNormFunction : torch::autograd::Function<LayerNormFunction> {
+struct LayerNormPasses {
   static variable_list forward(AutogradContext* context, const Tensor& input, const MaybeTensor& weight,
                                const MaybeTensor& bias, double eps, int64_t axis, at::ScalarType dtype) {
     auto [output, mean, variance] = Forward::call_below_autograd(input, weight, bias, eps, axis, dtype, true);
@@ -80,7 +83,7 @@ struct LayerNormFunction : torch::autograd::Function<LayerNormFunction> {
 };
 
 // The kernel gives the gradients, and the reference gives their derivatives.
-struct LayerNormGradFunction : torch::autograd::Function<LayerNormGradFunction> {
+struct LayerNormGradPasses {
   static variable_list forward(AutogradContext* context, const Tensor& grad_output, const Tensor& input,
                                const Tensor& mean, const Tensor& variance, const MaybeTensor& weight,
                                double eps, int64_t axis, at::ScalarType parameter_dtype, Mask mask) {
@@ -89,9 +92,7 @@ struct LayerNormGradFunction : torch::autograd::Function<LayerNormGradFunction> 
     context->set_materialize_grads(false);
     context->save_for_backward({grad_output, input, mean, variance, weight.value_or(Tensor())});
     context->saved_data["options"] = std::tuple(eps, axis, parameter_dtype);
-    // A Function's results must be defined.
-    const auto or_empty = [&](const Tensor& grad) { return grad.defined() ? grad : input.new_empty({0}); };
-    return {or_empty(grad_input), or_empty(grad_weight), or_empty(grad_bias)};
+    return {grad_input, grad_weight, grad_bias};
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
@@ -110,7 +111,8 @@ TensorTriple forward_autograd(const Tensor& input, const MaybeTensor& weight, co
                               double eps, int64_t axis, at::ScalarType dtype, bool statistics) {
   if (!needs_autograd(input, weight, bias))
     return Forward::call_below_autograd(input, weight, bias, eps, axis, dtype, statistics);
-  const variable_list results = LayerNormFunction::apply(input, weight, bias, eps, axis, dtype);
+  const variable_list results =
+      Differentiable<LayerNormPasses>::record(input, weight, bias, eps, axis, dtype);
   return {results[0], results[1], results[2]};
 }
 
@@ -121,9 +123,9 @@ TensorTriple backward_autograd(const Tensor& grad_output, const Tensor& input, c
     return Backward::call_below_autograd(grad_output, input, mean, variance, weight, eps, axis,
                                          parameter_dtype, mask);
   }
-  const variable_list results = LayerNormGradFunction::apply(grad_output, input, mean, variance, weight, eps,
-                                                             axis, parameter_dtype, mask);
-  return {mask[0] ? results[0] : Tensor(), mask[1] ? results[1] : Tensor(), mask[2] ? results[2] : Tensor()};
+  const variable_list results = Differentiable<LayerNormGradPasses>::record(
+      grad_output, input, mean, variance, weight, eps, axis, parameter_dtype, mask);
+  return {results[0], results[1], results[2]};
 }
 
 // Paddle's functions take a flat parameter too. Beside a 16-bit input it may be float32.
@@ -139,7 +141,7 @@ void check_parameter(const Checks& check, const char* name, const MaybeTensor& p
 }
 
 TensorTriple run_forward(const Checks& check, const Tensor& input, MaybeTensor weight, MaybeTensor bias,
-                         double eps, int64_t axis, bool paddle_style) {
+                         double eps, int64_t axis, bool paddle_style, bool in_kernels) {
   check.dense_floating("input", input);
   const bool autocast = autocasts_to_float(input);
   const auto widen_parameters = [&] {
@@ -152,28 +154,88 @@ TensorTriple run_forward(const Checks& check, const Tensor& input, MaybeTensor w
   if (present(weight) && present(bias) && weight->scalar_type() != bias->scalar_type()) widen_parameters();
 
   const at::ScalarType dtype = autocast ? at::kFloat : input.scalar_type();
-  if (!needs_reference(input, weight, bias))
-    return Forward::call(input, weight, bias, eps, axis, dtype, paddle_style);
+  if (in_kernels && !needs_autograd(input, weight, bias))
+    return Forward::call_below_autograd(input, weight, bias, eps, axis, dtype, paddle_style);
+  if (in_kernels) return Forward::call(input, weight, bias, eps, axis, dtype, paddle_style);
   const variable_list results = call_reference("layer_norm", {input, weight, bias, eps, axis, dtype});
   return {results[0], results[1], results[2]};
+}
+
+// torch's two passes. Its third derivative is wrong, so all beyond the first come from the reference.
+struct TorchPasses {
+  static variable_list forward(AutogradContext* context, const Tensor& input, const MaybeTensor& weight,
+                               const MaybeTensor& bias, double eps, int64_t axis) {
+    const auto [output, mean, spread] =
+        at::native_layer_norm(input, input.sizes().slice(axis), weight, bias, eps);
+    context->save_for_backward({input, weight.value_or(Tensor()), bias.value_or(Tensor()), mean, spread});
+    context->saved_data["options"] = std::tuple(eps, axis);
+    return {output};
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    const variable_list saved = context->get_saved_variables();
+    const Tensor &input = saved[0], &weight = saved[1], &bias = saved[2];
+    const auto options = context->saved_data["options"].to<std::tuple<double, int64_t>>();
+    const auto [eps, axis] = options;
+    if (!at::GradMode::is_enabled()) {
+      const auto [grad_input, grad_weight, grad_bias] = at::native_layer_norm_backward(
+          grads[0], input, input.sizes().slice(axis), saved[3], saved[4], maybe(weight), maybe(bias),
+          needed_gradients(context, Mask{true, weight.defined(), bias.defined()}));
+      return {grad_input, grad_weight, grad_bias, {}, {}};
+    }
+    variable_list results = differentiate({input, weight, bias}, grads, [&](const variable_list& tensors) {
+      const auto [eps, axis] = options;
+      return variable_list{call_reference(
+          "layer_norm", {tensors[0], tensors[1], tensors[2], eps, axis, input.scalar_type()})[0]};
+    });
+    results.resize(results.size() + 2);
+    return results;
+  }
+};
+
+bool ends_in(const Tensor& input, c10::SymIntArrayRef shape) {
+  const int64_t axis = input.dim() - int64_t(shape.size());
+  return !shape.empty() && axis >= 0 && input.sym_sizes().slice(axis) == shape;
+}
+
+Tensor run_in_torch(const Tensor& input, c10::SymIntArrayRef shape, const MaybeTensor& weight,
+                    const MaybeTensor& bias, double eps) {
+  // Given float32 parameters beside 16 bits, torch refuses on a GPU, and on the CPU sums their gradients
+  // in 16.
+  const at::ScalarType dtype = input.scalar_type();
+  if (is_half_precision(dtype) && parameter_dtype_of(weight, bias, dtype) == at::kFloat &&
+      !autocast_dtype(input))
+    return run_in_torch(input.to(at::kFloat), shape, weight, bias, eps).to(dtype);
+  if (is_watched() || !needs_autograd(input, weight, bias) || !is_plain_cpu(input, weight, bias) ||
+      !ends_in(input, shape))
+    return at::layer_norm_symint(input, shape, weight, bias, eps);
+  return Differentiable<TorchPasses>::record(input, weight, bias, eps,
+                                             input.dim() - int64_t(shape.size()))[0];
 }
 
 }  // namespace
 
 Tensor layer_norm(const Tensor& input, c10::SymIntArrayRef normalized_shape, const MaybeTensor& weight,
                   const MaybeTensor& bias, double eps) {
-  const int64_t axis = input.dim() - int64_t(normalized_shape.size());
-  TORCH_CHECK(!normalized_shape.empty() && axis >= 0 && input.sym_sizes().slice(axis) == normalized_shape,
+  const bool in_kernels = suits_float_kernels(input, weight, bias);
+  // torch.func can ask for any derivative, so it gets the reference.
+  if (!in_kernels && !is_transformed(input, weight, bias)) {
+    const auto in_torch = [&] { return run_in_torch(input, normalized_shape, weight, bias, eps); };
+    if (const MaybeTensor output = try_torch(in_torch, input, weight, bias)) return *output;
+  }
+  TORCH_CHECK(ends_in(input, normalized_shape),
               "layer_norm: normalized_shape must be the last sizes of the input's shape ", input.sym_sizes(),
               ", but is ", normalized_shape);
-  return std::get<0>(run_forward({"layer_norm"}, input, weight, bias, eps, axis, false));
+  const int64_t axis = input.dim() - int64_t(normalized_shape.size());
+  return std::get<0>(run_forward({"layer_norm"}, input, weight, bias, eps, axis, false, in_kernels));
 }
 
 TensorTriple layer_norm_forward(const Tensor& input, const MaybeTensor& weight, const MaybeTensor& bias,
                                 double eps, int64_t begin_norm_axis) {
   const Checks check{"layer_norm_forward"};
   return run_forward(check, input, weight, bias, eps,
-                     check.axis("begin_norm_axis", begin_norm_axis, input.dim()), true);
+                     check.axis("begin_norm_axis", begin_norm_axis, input.dim()), true,
+                     suits_kernels(input, weight, bias));
 }
 
 TensorTriple layer_norm_grad(const Tensor& grad_output, const Tensor& input, const Tensor& mean,

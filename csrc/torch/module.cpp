@@ -1,5 +1,6 @@
 // paddle_ops._C: the operators' entry from eager Python, which is faster than torch.ops, and the debug state.
 #include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "torch/debug.h"
@@ -47,6 +48,19 @@ void bind_operator(py::module_& module, const char* name, Result (*function)(Par
   });
 }
 
+// For modules, whose alternative is Python. Whatever is not a tensor is left to the operator's checks. It
+// comes on top of each call, so it does without pybind11's 0.2 us.
+PyObject* suits_kernels(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
+  return PyBool_FromLong(std::all_of(arguments, arguments + count, [](PyObject* argument) {
+    return !THPVariable_Check(argument) || ops::suits_float_kernels(THPVariable_Unpack(argument));
+  }));
+  END_HANDLE_TH_ERRORS
+}
+
+PyMethodDef plain_functions[] = {
+    {"suits_kernels", reinterpret_cast<PyCFunction>(suits_kernels), METH_FASTCALL}, {}};
+
 }  // namespace
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
@@ -63,6 +77,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   bind("dynamic_gru", ops::dynamic_gru);
   bind("_gru_layer", ops::gru_layer);
   bind("_gru_cell", ops::gru_cell);
+  if (PyModule_AddFunctions(module.ptr(), plain_functions) < 0) throw py::error_already_set();
+  module.def("may_be_recomputed", ops::may_be_recomputed);
   module.def("begin_override", ops::begin_override);
   module.def("end_override", ops::end_override);
 
@@ -75,7 +91,9 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   py::class_<debug::Launch>(module, "Launch")
       .def_readonly("kernel", &debug::Launch::kernel)
       .def_readonly("shape", &debug::Launch::shape)
-      .def_readonly("symbol", &debug::Launch::symbol);
+      .def_readonly("symbol", &debug::Launch::symbol)
+      .def_readonly("static_shared_bytes", &debug::Launch::static_shared_bytes);
+  module.def("take_guards", debug::take_guards);
   module.def("start_recording", debug::start_recording);
   module.def("stop_recording", debug::stop_recording);
   const auto bind_setting = [&]<class Value>(const char* name, std::atomic<Value>& setting) {

@@ -1,5 +1,5 @@
-// The public operators. Each checks its arguments, applies autocast, and then calls either a private
-// operator that has kernels, a fake kernel and autograd, or the reference.
+// The public operators. Each leaves to torch a call that does not suit the kernels (see routing.h). Otherwise
+// it checks its arguments, applies autocast, and calls a private operator, or else the reference.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -96,8 +96,10 @@ TensorTriple stock_layer_norm_grad(const Tensor& grad_output, const Tensor& inpu
       (mask[2] && !present(bias))) {
     return at::cuda::native_layer_norm_backward(grad_output, input, shape, mean, spread, weight, bias, mask);
   }
-  const auto [grad_input, grad_weight, grad_bias] = layer_norm_grad_kernel<Spread::InverseDeviation>(
-      grad_output, input, mean, spread, weight, 0, input.dim() - shape.size(), input.scalar_type(), mask);
+  const auto [grad_input, grad_weight, grad_bias] =
+      only(mask, layer_norm_grad_kernel<Spread::InverseDeviation>(grad_output, input, mean, spread, weight, 0,
+                                                                  input.dim() - shape.size(),
+                                                                  input.scalar_type(), mask));
   set_sizes(grad_weight, shape);
   set_sizes(grad_bias, shape);
   return {grad_input, grad_weight, grad_bias};

@@ -69,6 +69,8 @@ void bind_plans(py::module_ plans) {
       .def_readonly("resident_clusters", &DeviceLimits::resident_clusters)
       .def_property_readonly("has_wgmma", &DeviceLimits::has_wgmma);
 
+  plans.attr("static_shared_bytes") = py::dict(
+      "rows"_a = kRowStaticSharedBytes, "fc"_a = fc::kStaticSharedBytes, "gru"_a = gru::kStaticSharedBytes);
   plans.def("card_of", [](const at::Tensor& tensor) {
     DeviceLimits card{};
     ops::on_gpu(tensor, [&](Context& context) { card = context.device; });

@@ -7,39 +7,43 @@ namespace {
 using Forward = Primitive<softmax_kernel>;
 using Backward = Primitive<softmax_grad_kernel>;
 
-struct SoftmaxFunction : torch::autograd::Function<SoftmaxFunction> {
-  static Tensor forward(AutogradContext* context, const Tensor& input, int64_t dim, bool log,
-                        at::ScalarType dtype) {
+struct SoftmaxPasses {
+  static variable_list forward(AutogradContext* context, const Tensor& input, int64_t dim, bool log,
+                               at::ScalarType dtype) {
     Tensor output = Forward::call_below_autograd(input, dim, log, dtype);
     context->save_for_backward({output});
     context->saved_data["options"] = std::tuple(dim, log, input.scalar_type());
-    return output;
+    return {output};
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     const Tensor output = context->get_saved_variables()[0];
     const auto [dim, log, dtype] =
         context->saved_data["options"].to<std::tuple<int64_t, bool, at::ScalarType>>();
-    const Tensor grad_input = backward_needs_reference(grads[0], output)
-                                  ? call_reference("softmax_grad", {grads[0], output, dim, log})[0].to(dtype)
-                                  : Backward::call_below_autograd(grads[0], output, dim, log, dtype);
+    const Tensor grad_input = backward_suits_kernels(grads[0], output)
+                                  ? Backward::call_below_autograd(grads[0], output, dim, log, dtype)
+                                  : call_reference("softmax_grad", {grads[0], output, dim, log})[0].to(dtype);
     return {grad_input, {}, {}, {}};
   }
 };
 
 Tensor autograd(const Tensor& input, int64_t dim, bool log, at::ScalarType dtype) {
-  if (needs_autograd(input)) return SoftmaxFunction::apply(input, dim, log, dtype);
+  if (needs_autograd(input)) return Differentiable<SoftmaxPasses>::record(input, dim, log, dtype)[0];
   return Forward::call_below_autograd(input, dim, log, dtype);
 }
 
 Tensor normalize(Tensor input, int64_t dim, std::optional<at::ScalarType> asked, bool log) {
+  const auto in_torch = [&] { return log ? input.log_softmax(dim, asked) : input.softmax(dim, asked); };
+  if (!suits_kernels(input) || !is_floating(asked.value_or(input.scalar_type()))) {
+    if (const MaybeTensor output = try_torch(in_torch, input)) return *output;
+  }
   const Checks check{log ? "log_softmax" : "softmax"};
   dim = check.axis("dim", dim, std::max<int64_t>(input.dim(), 1));
   const at::ScalarType dtype = asked.value_or(autocasts_to_float(input) ? at::kFloat : input.scalar_type());
   const bool kernel_widens = dtype == at::kFloat && is_half_precision(input.scalar_type());
   if (!kernel_widens) input = ops::cast(input, dtype);
   check.dense_floating(asked ? "input, cast to dtype," : "input", input);
-  if (needs_reference(input)) return call_reference("softmax", {input.to(dtype), dim, log})[0];
+  if (!suits_kernels(input)) return call_reference("softmax", {input.to(dtype), dim, log})[0];
   return Forward::call(input, dim, log, dtype);
 }
 

@@ -17,6 +17,8 @@ inline Tensor softmax_kernel(const Tensor& input, int64_t dim, bool log, at::Sca
   Tensor output = allocate(input, input.sym_sizes(), dtype);
   on_gpu(input, [&](Context& context) {
     if (input.numel() == 0) return;
+    const bool widens = dtype == at::kFloat && is_half_precision(input.scalar_type());
+    Checks{"softmax"}.holds("input", input, input, widens ? input.scalar_type() : dtype, input.numel());
     softmax::forward(context,
                      {softmax_problem(input, output, dim, log), data(packed(input)), mutable_data(output)});
   });
@@ -28,6 +30,8 @@ inline Tensor softmax_grad_kernel(const Tensor& grad_output, const Tensor& outpu
   Tensor grad_input = allocate(output, output.sym_sizes(), input_dtype);
   on_gpu(output, [&](Context& context) {
     if (output.numel() == 0) return;
+    Checks{"softmax's backward pass"}.holds("the output", output, grad_output, grad_output.scalar_type(),
+                                            grad_output.numel());
     softmax::backward(context, {softmax_problem(grad_input, output, dim, log), data(packed(grad_output)),
                                 data(packed(output)), mutable_data(grad_input)});
   });

@@ -1,34 +1,20 @@
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from paddle_ops._extension import operators
 from paddle_ops._gru import Lengths, as_lengths
-from paddle_ops.nn._activation import check_activation
-from paddle_ops.nn._dynamo import let_dynamo_trace
-
-_ACTIVATIONS = ("identity", "relu", "sigmoid", "tanh")
-
-
-class GRUCell(torch.nn.GRUCell):
-    """`torch.nn.GRUCell`. As there, TF32 follows the matmul flag."""
-
-    def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
-        if input.dim() == 1:
-            state = None if hx is None else hx.unsqueeze(0)
-            return GRUCell.forward(self, input.unsqueeze(0), state).squeeze(0)
-        arguments = (input, hx, self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh)
-        return operators(*arguments)._gru_cell(*arguments)
+from paddle_ops._routing import kernels, own_operators
+from paddle_ops.nn._activation import GRU_ACTIVATIONS, check_activation
+from paddle_ops.nn._calls import parameters_of, try_torch
+from paddle_ops.nn._gru_script import ScriptableLayers
+from paddle_ops.nn._tracers import let_dynamo_trace
 
 
-class GRU(torch.nn.GRU):
+class GRU(ScriptableLayers):
     """`torch.nn.GRU`, with the cell options, `lengths` and `resets` of `paddle_ops.gru`."""
-
-    reset_after = True
-    activation = "tanh"
-    gate_activation = "sigmoid"
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "GRU":
         let_dynamo_trace(GRU)  # here, because unpickling skips __init__
@@ -44,8 +30,8 @@ class GRU(torch.nn.GRU):
     ) -> None:
         super().__init__(*args, **kwargs)
         self.reset_after = reset_after
-        self.activation = check_activation("activation", activation, _ACTIVATIONS)
-        self.gate_activation = check_activation("gate_activation", gate_activation, _ACTIVATIONS)
+        self.activation = check_activation("activation", activation, GRU_ACTIVATIONS)
+        self.gate_activation = check_activation("gate_activation", gate_activation, GRU_ACTIVATIONS)
 
     def flatten_parameters(self) -> None:
         """Does nothing: the kernels read the parameters wherever they are."""
@@ -64,58 +50,52 @@ class GRU(torch.nn.GRU):
         resets: Tensor | None = None,
     ) -> tuple[Any, Tensor]:
         """Returns `(output, h_n)` as torch does. `lengths` and `resets` apply to every layer."""
+        parameters = parameters_of(self, GRU, self._flat_weights_names)
+        is_packed = isinstance(input, PackedSequence)
+        has_masks = lengths is not None or resets is not None
+        if is_packed and has_masks:
+            raise ValueError("GRU: lengths and resets need a padded input, but input is a PackedSequence")
+        data = input[0] if is_packed else input
+        ours = kernels(data, hx, *parameters)
+        if ours is None:
+            if not has_masks and self._has_torchs_cell():
+                results = try_torch(_run_in_torch, super().forward, parameters[0], input, hx)
+                if results is not None:
+                    return results
+            ours = own_operators(data, hx, *parameters)
         if isinstance(input, PackedSequence):
-            if lengths is not None or resets is not None:
-                raise ValueError("GRU: lengths and resets need a padded input, but input is a PackedSequence")
-            return self._run_packed(input, hx)
-        if input.dim() != 2:
-            return self._run_layers(input, hx, as_lengths(lengths), resets, self.batch_first)
+            return _run_packed_eagerly(self, parameters, input, hx)
+        lengths = None if lengths is None else as_lengths(lengths)
+        return self._run_padded(ours, parameters, input, hx, lengths, resets)
 
-        hx, resets = (
-            None if tensor is None else tensor.unsqueeze(-1 if tensor.dim() < 2 else 1)
-            for tensor in (hx, resets)
-        )
-        output, h_n = self._run_layers(input.unsqueeze(1), hx, as_lengths(lengths), resets, False)
-        return output.squeeze(1), h_n.squeeze(1)
+    def __prepare_scriptable__(self) -> "GRU":
+        if type(self).forward is GRU.forward:  # a subclass's own is compiled as it stands
+            self._overload_forward()
+        return self
 
-    def _run_packed(self, input: PackedSequence, hx: Tensor | None) -> tuple[PackedSequence, Tensor]:
-        data, batch_sizes, sorted_indices, unsorted_indices = input
-        steps, batch = len(batch_sizes), int(batch_sizes[0])
-        if hx is not None:
-            self.check_hidden_size(hx, self.get_expected_hidden_size(data, batch_sizes))
-            hx = self.permute_hidden(hx, sorted_indices)
-        live = torch.arange(batch, device="cpu") < batch_sizes[:, None]
-        rows = live.flatten().nonzero().flatten().to(data.device, non_blocking=True)
-        padded = data.new_zeros(steps * batch, data.shape[-1]).index_copy_(0, rows, data)
-        output, h_n = self._run_layers(padded.unflatten(0, (steps, batch)), hx, live.sum(0), None, False)
-        packed = PackedSequence(
-            output.flatten(0, 1).index_select(0, rows), batch_sizes, sorted_indices, unsorted_indices
-        )
-        return packed, self.permute_hidden(h_n, unsorted_indices)
 
-    def _run_layers(
-        self,
-        input: Tensor,
-        hx: Tensor | None,
-        lengths: Tensor | None,
-        resets: Tensor | None,
-        batch_first: bool,
-    ) -> tuple[Tensor, Tensor]:
-        layers, directions = self.num_layers, 2 if self.bidirectional else 1
-        if hx is not None and (hx.dim() != 3 or hx.shape[0] != layers * directions):
-            expected = f"[{layers * directions}, batch, {self.hidden_size}]"
-            raise RuntimeError(f"GRU: hx must have shape {expected}, but has {list(hx.shape)}")
-        states = [hx] * layers if hx is None or layers == 1 else hx.split(directions)
-        parameters = [getattr(self, name) for name in self._flat_weights_names]
-        each = len(parameters) // layers
-        run_layer = operators(input, hx, *parameters)._gru_layer
-        options = (batch_first, self.reset_after, self.activation, self.gate_activation)
+@torch._disable_dynamo
+def _run_packed_eagerly(
+    gru: GRU, parameters: list[Tensor], input: PackedSequence, hx: Tensor | None
+) -> tuple[PackedSequence, Tensor]:
+    """Its sizes depend on the values of `batch_sizes`, so it stays outside compiled graphs."""
+    return gru._run_packed(own_operators(input.data, hx, *parameters), parameters, input, hx)
 
-        final_states = []
-        for layer in range(layers):
-            if layer > 0 and self.training and self.dropout > 0:
-                input = torch.nn.functional.dropout(input, self.dropout)
-            own = parameters[layer * each : (layer + 1) * each]
-            input, state = run_layer(input, states[layer], own, self.bias, lengths, resets, *options)
-            final_states.append(state)
-        return input, final_states[0] if layers == 1 else torch.cat(final_states)
+
+def _run_in_torch(
+    forward: Callable[..., Any], weight: Tensor, input: Any, hx: Tensor | None
+) -> tuple[Any, Tensor]:
+    """torch's results, with the layout and the dtypes that the kernels give."""
+    device = weight.device.type
+    autocasts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    autocasts = autocasts and weight.dtype in (torch.float32, torch.float16, torch.bfloat16)
+    if autocasts and device == "cpu":
+        # There torch would round the gates to 16 bits, and a gate near 1 then stops the state altogether.
+        with torch.autocast(device, enabled=False):
+            output, h_n = forward(input.to(weight.dtype), None if hx is None else hx.to(weight.dtype))
+    else:
+        output, h_n = forward(input, hx)
+    if autocasts:
+        dtype = torch.get_autocast_dtype(device)
+        output, h_n = output.to(dtype), h_n.to(torch.float32 if dtype == torch.bfloat16 else dtype)
+    return output if isinstance(output, PackedSequence) else output.contiguous(), h_n

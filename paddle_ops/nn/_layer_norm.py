@@ -2,10 +2,14 @@ import torch
 from torch import Tensor
 
 from paddle_ops._layer_norm import layer_norm
+from paddle_ops.nn._calls import weight_and_bias
 
 
 class LayerNorm(torch.nn.LayerNorm):
     """`torch.nn.LayerNorm` on `paddle_ops.layer_norm`."""
 
     def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            weight, bias = weight_and_bias(self, LayerNorm)
+            return layer_norm(input, self.normalized_shape, weight, bias, self.eps)
         return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)

@@ -4,13 +4,14 @@ import torch
 from torch import Tensor
 
 from paddle_ops._fc import linear
-from paddle_ops._reference import ACTIVATIONS
-from paddle_ops.nn._activation import check_activation
+from paddle_ops.nn._activation import LINEAR_ACTIVATIONS, check_activation
+from paddle_ops.nn._calls import weight_and_bias
 
 
 class Linear(torch.nn.Linear):
     """`torch.nn.Linear`, with any activation of `paddle_ops.linear` fused in."""
 
+    __constants__ = [*torch.nn.Linear.__constants__, "activation"]  # noqa: RUF012  (for TorchScript)
     activation: str | None = None
 
     def __init__(
@@ -24,9 +25,12 @@ class Linear(torch.nn.Linear):
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
         if activation is not None:
-            self.activation = check_activation("activation", activation, ACTIVATIONS)
+            self.activation = check_activation("activation", activation, LINEAR_ACTIVATIONS)
 
     def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            weight, bias = weight_and_bias(self, Linear)
+            return linear(input, weight, bias, self.activation)
         return linear(input, self.weight, self.bias, self.activation)
 
     def extra_repr(self) -> str:

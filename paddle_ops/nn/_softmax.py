@@ -1,7 +1,8 @@
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from paddle_ops._softmax import log_softmax, softmax
+from paddle_ops._routing import operators
 
 
 def _axis(dim: int | None, input: Tensor) -> int:
@@ -14,11 +15,19 @@ class Softmax(torch.nn.Softmax):
     """`torch.nn.Softmax` on `paddle_ops.softmax`."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return softmax(input, _axis(self.dim, input))
+        if not torch.jit.is_scripting():
+            ours = operators(input)
+            if ours is not None:
+                return ours.softmax(input, _axis(self.dim, input), None)
+        return functional.softmax(input, self.dim, _stacklevel=5)
 
 
 class LogSoftmax(torch.nn.LogSoftmax):
     """`torch.nn.LogSoftmax` on `paddle_ops.log_softmax`."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return log_softmax(input, _axis(self.dim, input))
+        if not torch.jit.is_scripting():
+            ours = operators(input)
+            if ours is not None:
+                return ours.log_softmax(input, _axis(self.dim, input), None)
+        return functional.log_softmax(input, self.dim, _stacklevel=5)
