@@ -24,6 +24,8 @@ def vision(name: str, memory_format: torch.memory_format) -> Workload:
     for module in model.modules():
         if isinstance(module, StochasticDepth):
             module.p = 0.0  # so that results can be compared
+        if isinstance(module, nn.Linear) and not module.weight.any():
+            module.reset_parameters()  # ViT's head starts as zeros, which would make every gradient zero
     return Workload(model, [torch.randn(32, 3, 224, 224).to(memory_format=memory_format)])
 
 
@@ -37,6 +39,18 @@ class Bert(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.bert(tokens).last_hidden_state
+
+
+class Gpt2(nn.Module):
+    def __init__(self) -> None:
+        from transformers import GPT2Config, GPT2LMHeadModel
+
+        super().__init__()
+        config = GPT2Config(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, use_cache=False)
+        self.gpt2 = GPT2LMHeadModel(config)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.gpt2(tokens, labels=tokens).loss
 
 
 class Gpt2Decoder(nn.Module):
@@ -94,6 +108,8 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "swin_t": lambda: vision("swin_t", torch.contiguous_format),
     "convnext_t": lambda: vision("convnext_tiny", torch.channels_last),
     "bert_base": lambda: Workload(Bert(), [torch.randint(30000, (32, 512))]),
+    "vit_b": lambda: vision("vit_b_16", torch.contiguous_format),
+    "gpt2": lambda: Workload(Gpt2(), [torch.randint(50000, (4, 1024))]),
     "gpt2_decoding": lambda: Workload(
         Gpt2Decoder().bfloat16().eval(), [torch.randint(50000, (1, 16))], trains=False, autocast=False
     ),

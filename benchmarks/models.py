@@ -1,11 +1,12 @@
-"""Checks and times whole models: stock, converted, converted under `override`, and compiled."""
+"""Checks and times whole models: stock, converted, converted under `override`, and both compiled."""
 
 import argparse
 import contextlib
 import copy
 import csv
-import math
+import statistics
 import sys
+import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -22,6 +23,8 @@ STEPS_PER_LOOP = 3  # with no synchronisation in between, as in training
 TURNS = 5
 SLACK = 1e-3  # TF32's rounding unit, which cuDNN and our GRU spend differently
 LINE = "{model:14}{contender:17}{ms:8.2f} ms {speedup:5.2f}x, GPU {kernel_ms:6.2f} ms, {peak_mb:7.0f} MB"
+
+PEERS = {"convert": "eager", "convert+override": "eager", "convert+compile": "torch.compile"}
 
 Step = Callable[[], list[Tensor]]
 
@@ -52,16 +55,18 @@ def compiled(model: nn.Module) -> nn.Module:
 
 def kernel_milliseconds(step: Step) -> float:
     """How long the GPU is busy. Where this is far below the wall time, the host sets the pace."""
-    with torch.profiler.profile(
-        activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True
-    ) as profile:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         step()
         torch.cuda.synchronize()
-    busy, end = 0.0, -math.inf
-    kernels = (event.time_range for event in profile.events() if event.device_type.name == "CUDA")
-    for kernel in sorted(kernels, key=lambda kernel: kernel.start):  # they may overlap
-        busy, end = busy + max(0, kernel.end - max(end, kernel.start)), max(end, kernel.end)
-    return busy / 1e3
+    # The raw events: torch takes many seconds to make its own out of a recurrent model's launches.
+    events = profile.profiler.kineto_results.events()
+    kernels = sorted(
+        (event.start_ns(), event.end_ns()) for event in events if event.device_type().name == "CUDA"
+    )
+    busy = reached = 0
+    for start, end in kernels:  # they may overlap
+        busy, reached = busy + max(0, end - max(reached, start)), max(reached, end)
+    return busy / 1e6
 
 
 def measure(name: str, with_compile: bool) -> list[dict[str, object]]:
@@ -86,22 +91,26 @@ def measure(name: str, with_compile: bool) -> list[dict[str, object]]:
     }
     if with_compile:
         steps["torch.compile"] = partial(run_step, workload, compiled(stock), seed)
+        steps["convert+compile"] = partial(run_step, workload, compiled(converted), seed)
     found = {label: errors(joined(step()), exact) for label, step in steps.items()}
-    for label in ("convert", "convert+override"):
+    for label in steps.keys() & PEERS:
+        peer = PEERS[label]
         if not all(
-            ours <= 2 * theirs + SLACK for ours, theirs in zip(found[label], found["eager"], strict=True)
+            ours <= 2 * theirs + SLACK for ours, theirs in zip(found[label], found[peer], strict=True)
         ):
-            raise ArithmeticError(f"{name}: {label} has errors {found[label]}, and eager {found['eager']}")
+            raise ArithmeticError(f"{name}: {label} has errors {found[label]}, and {peer} {found[peer]}")
 
     microseconds = eager_microseconds(list(steps.values()), STEPS_PER_LOOP, TURNS)
     times = {label: each / 1e3 for label, each in zip(steps, microseconds, strict=True)}
+    # In turns too, since the card's clock falls as it warms.
+    turns = [{label: kernel_milliseconds(step) for label, step in steps.items()} for _ in range(TURNS)]
     return [
         {
             "model": name,
             "contender": label,
             "ms": times[label],
             "speedup": times["eager"] / times[label],
-            "kernel_ms": kernel_milliseconds(step),
+            "kernel_ms": statistics.median(turn[label] for turn in turns),
             "peak_mb": peak_megabytes(step),
             "error": max(found[label]),
         }
@@ -117,6 +126,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("The benchmarks need a GPU.")
+    warnings.filterwarnings("ignore", ".*Profiler clears events")
 
     arguments.csv.parent.mkdir(parents=True, exist_ok=True)
     with arguments.csv.open("w", newline="") as file:
