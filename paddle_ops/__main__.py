@@ -89,8 +89,8 @@ def _main() -> int:
     has_gpu = torch.cuda.is_available()
     device = "cuda" if has_gpu else "cpu"
     versions = f"torch {torch.__version__}, CUDA {torch.version.cuda}, Python {platform.python_version()}"
-    print(f"paddle_ops {build.VERSION}, {versions}")
-    print("Built for:", build.ARCHITECTURES or "the CPU only")
+    print(f"paddle_ops {po.__version__}, {versions}")
+    print("Built for:", ", ".join(build["architectures"]) or "the CPU only")
     if has_gpu:
         major, minor = torch.cuda.get_device_capability()
         print(f"Card: {torch.cuda.get_device_name()}, capability {major}.{minor}")

@@ -11,9 +11,9 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from paddle_ops import nn
+from paddle_ops._torch_internals import children_of, flatten_weights, let_dynamo_trace
 from paddle_ops.nn._sequential import ACTIVATIONS, Sequential, reason_not_to_fuse
 from paddle_ops.nn._subclasses import change_class, class_of, converted_subclass, kept_forwards, original_of
-from paddle_ops.nn._tracers import let_dynamo_trace
 
 _Model = TypeVar("_Model", bound=Module)
 
@@ -96,7 +96,7 @@ def revert(model: _Model) -> _Model:
             vars(module).pop(name, None)
         if isinstance(module, torch.nn.GRU):
             vars(module).pop("__overloads__", None)  # names our methods, if the module was scripted
-            module._init_flat_weights()  # cuDNN wants them in one buffer
+            flatten_weights(module)
     return model
 
 
@@ -138,7 +138,7 @@ def _swap(name: str, module: Module, skipped: set[int]) -> Change | None:
 
 def _reason_out_of_reach(module: Module) -> str | None:
     reason = next((reason for kinds, reason in _OUT_OF_REACH.items() if isinstance(module, kinds)), None)
-    if reason is None and type(module).__name__.endswith(_NAME_ENDINGS) and not module._modules:
+    if reason is None and type(module).__name__.endswith(_NAME_ENDINGS) and not children_of(module):
         return "is not one of torch.nn's classes"
     return reason
 
@@ -174,7 +174,7 @@ def _fuse(prefix: str, sequence: torch.nn.Sequential, skipped: set[int]) -> list
     if has_own_loop or not (is_ours or _reaches_forward(sequence, torch.nn.Sequential)):
         return []
     changes, fused = [], list(vars(sequence).get("_fused_linears", ()))
-    for (name, linear), (next_name, activation) in itertools.pairwise(sequence._modules.items()):
+    for (name, linear), (next_name, activation) in itertools.pairwise(children_of(sequence).items()):
         is_pair = isinstance(linear, nn.Linear) and not linear.activation and type(activation) in ACTIVATIONS
         if not is_pair or name in fused:
             continue

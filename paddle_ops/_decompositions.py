@@ -14,10 +14,11 @@ from torch import Tensor
 from paddle_ops import _extension  # noqa: F401  (defines the operators)
 from paddle_ops._reference import widen
 from paddle_ops._stock import activate
+from paddle_ops._torch_internals import compiles_ahead_of_time
 
 aten, ours = torch.ops.aten, torch.ops.paddle_ops
 
-# By their numbers in csrc/common/activation.h.
+# By their numbers in csrc/api/activation.h.
 _ACTIVATIONS = ("identity", "relu", "sigmoid", "tanh", "gelu", "gelu_tanh", "silu")
 
 # The ratios below are our speed over Inductor's on an H100, beside an elementwise neighbour that it fuses.
@@ -42,9 +43,7 @@ def _is_known(condition: Any) -> bool:
 
 def _can_pass_a_dtype() -> bool:
     """An AOTInductor package hands a custom operator the wrong dtype: float64 for float32, in torch 2.11."""
-    from torch._inductor.virtualized import V  # imported late, as Inductor is
-
-    return V.aot_compilation is not True
+    return not compiles_ahead_of_time()
 
 
 def _has_few_rows(input: Tensor, width: int) -> bool:

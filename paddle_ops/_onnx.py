@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from paddle_ops import _reference
+from paddle_ops._torch_internals import untraced
 
 _ACTIVATIONS = {"sigmoid": "Sigmoid", "tanh": "Tanh", "relu": "Relu", "identity": "Affine"}
 
@@ -89,13 +90,9 @@ class _TracedNode(torch.autograd.Function):
 
     @staticmethod
     def forward(_: Any, compute: Callable[[], tuple[Tensor, Tensor]], *__: Any) -> tuple[Tensor, Tensor]:
-        trace = torch._C._get_tracing_state()
-        torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
-        try:
+        with untraced():
             output, h_n = compute()
             output = output.unflatten(2, (len(h_n), -1)).transpose(1, 2)
-        finally:
-            torch._C._set_tracing_state(trace)  # type: ignore[attr-defined]
         return output.clone(), h_n.type_as(output).clone()
 
     @staticmethod

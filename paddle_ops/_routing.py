@@ -1,13 +1,13 @@
-"""The way into an operator. What only Python sees is decided here, the rest in csrc/torch/routing.h."""
+"""The way into an operator. What only Python sees is decided here, the rest in csrc/binding/routing.h."""
 
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
-from torch.overrides import _get_current_function_mode_stack, has_torch_function_variadic
-from torch.utils._device import DeviceContext
+from torch.overrides import has_torch_function_variadic
 
 from paddle_ops._extension import extension
+from paddle_ops._torch_internals import has_function_mode, is_exporting, overrides_torch
 
 
 def operators(*tensors: object) -> Any:
@@ -17,13 +17,11 @@ def operators(*tensors: object) -> Any:
     """
     if not is_dynamo_compiling() and not has_torch_function_variadic(*tensors):
         return extension
-    if any(_overrides_torch(type(tensor)) for tensor in tensors):
+    if any(overrides_torch(type(tensor)) for tensor in tensors):
         return None
-    # torch.export has modes of its own. `is_exporting()` is true under torch.compile too in torch 2.11.
-    if torch.compiler._is_exporting_flag:
+    if is_exporting():  # which has modes of its own
         return torch.ops.paddle_ops
-    # torch.set_default_device is a mode too, but one that changes only how tensors are made.
-    if any(not isinstance(mode, DeviceContext) for mode in _get_current_function_mode_stack()):
+    if has_function_mode():
         # A checkpoint recomputes outside the mode, and must take the same route both times.
         if is_dynamo_compiling() or not extension.may_be_recomputed():
             return None
@@ -44,8 +42,3 @@ def kernels(*tensors: object) -> Any:
         return extension if extension.suits_kernels(*tensors) else None
     ours = operators(*tensors)
     return None if ours is extension and not extension.suits_kernels(*tensors) else ours
-
-
-def _overrides_torch(kind: type) -> bool:
-    disabled = torch._C._disabled_torch_function_impl
-    return kind is not torch.Tensor and getattr(kind, "__torch_function__", disabled) is not disabled

@@ -1,14 +1,13 @@
 """Every kernel that was compiled runs, and is accurate."""
 
 import re
-from pathlib import Path
 
 import pytest
 import torch
 from paths import cast_every_pair, every_kernel, every_strategy, launch, over
 from support import card
 
-from paddle_ops._extension import extension
+from paddle_ops._extension import CORE, extension
 
 
 @pytest.mark.gpu
@@ -33,8 +32,8 @@ def every_launch():
 
 @pytest.mark.gpu
 def test_no_kernel_is_left_unrun(every_launch):
-    # The names under which the extension registers its kernels. All but `probe` are templates.
-    symbols = re.findall(rb"(?<=\0)_ZN10paddle_ops\w+Ev\w+(?=\0)", Path(extension.__file__).read_bytes())
+    # The names under which the core registers its kernels. All but `probe` are templates.
+    symbols = re.findall(rb"(?<=\0)_ZN10paddle_ops\w+Ev\w+(?=\0)", CORE.read_bytes())
     compiled = {symbol.decode() for symbol in symbols}
     launched = {launch.symbol for launch in every_launch} - {None}
     assert not launched - compiled, "the search of the binary missed these"
@@ -48,7 +47,7 @@ def test_no_kernel_is_left_unrun(every_launch):
 )
 def test_static_shared_memory_is_within_what_the_plans_leave(every_launch, planner, kernels):
     own = [each for each in every_launch if re.match(kernels, each.kernel) and each.shape.shared_bytes]
-    assert 0 < max(each.static_shared_bytes for each in own) <= extension.plans.static_shared_bytes[planner]
+    assert 0 < max(each.static_shared_bytes for each in own) <= extension.plans.static_shared_bytes()[planner]
 
 
 @pytest.mark.parametrize(

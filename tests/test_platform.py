@@ -105,7 +105,7 @@ def ptx_of(source, architecture, folder):
 
 
 def test_what_a_cluster_sends_is_acquired_at_cluster_scope(tmp_path):
-    ptx = ptx_of("fc/split_tiles.cu", "90a", tmp_path)
+    ptx = ptx_of("ops/fc/split_tiles.cu", "90a", tmp_path)
     kernels = [kernel for kernel in ptx.split(".entry") if "st.async" in kernel]
     assert kernels and all("cp.async.bulk.tensor" in kernel for kernel in kernels)
     assert all("try_wait.parity.acquire.cluster" in kernel for kernel in kernels)
@@ -113,4 +113,4 @@ def test_what_a_cluster_sends_is_acquired_at_cluster_scope(tmp_path):
 
 def test_later_cards_get_no_tma(tmp_path):
     """No plan of theirs launches it, and sm_120 would call into the driver for it."""
-    assert "bulk" not in ptx_of("fc/split_tiles.cu", "120", tmp_path)
+    assert "bulk" not in ptx_of("ops/fc/split_tiles.cu", "120", tmp_path)

@@ -7,10 +7,10 @@ from torch.nn.utils.rnn import PackedSequence
 
 from paddle_ops._gru import Lengths, as_lengths
 from paddle_ops._routing import kernels, own_operators
+from paddle_ops._torch_internals import let_dynamo_trace, outside_graphs, parameters_of
 from paddle_ops.nn._activation import GRU_ACTIVATIONS, check_activation
-from paddle_ops.nn._calls import parameters_of, try_torch
+from paddle_ops.nn._calls import try_torch
 from paddle_ops.nn._gru_script import ScriptableLayers
-from paddle_ops.nn._tracers import let_dynamo_trace
 
 
 class GRU(ScriptableLayers):
@@ -50,7 +50,7 @@ class GRU(ScriptableLayers):
         resets: Tensor | None = None,
     ) -> tuple[Any, Tensor]:
         """Returns `(output, h_n)` as torch does. `lengths` and `resets` apply to every layer."""
-        parameters = parameters_of(self, GRU, self._flat_weights_names)
+        parameters = parameters_of(self, GRU)
         is_packed = isinstance(input, PackedSequence)
         has_masks = lengths is not None or resets is not None
         if is_packed and has_masks:
@@ -59,7 +59,8 @@ class GRU(ScriptableLayers):
         ours = kernels(data, hx, *parameters)
         if ours is None:
             if not has_masks and self._has_torchs_cell():
-                results = try_torch(_run_in_torch, super().forward, parameters[0], input, hx)
+                stock = super().forward  # type: ignore[has-type]
+                results = try_torch(_run_in_torch, stock, parameters[0], input, hx)
                 if results is not None:
                     return results
             ours = own_operators(data, hx, *parameters)
@@ -74,7 +75,7 @@ class GRU(ScriptableLayers):
         return self
 
 
-@torch._disable_dynamo
+@outside_graphs
 def _run_packed_eagerly(
     gru: GRU, parameters: list[Tensor], input: PackedSequence, hx: Tensor | None
 ) -> tuple[PackedSequence, Tensor]:

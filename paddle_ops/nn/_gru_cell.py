@@ -2,7 +2,8 @@ import torch
 from torch import Tensor
 
 from paddle_ops._routing import kernels, own_operators
-from paddle_ops.nn._calls import parameters_of, try_torch
+from paddle_ops._torch_internals import parameters_of
+from paddle_ops.nn._calls import try_torch
 
 _PARAMETERS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 

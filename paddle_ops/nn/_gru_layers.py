@@ -7,9 +7,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from paddle_ops import _reference
+from paddle_ops._torch_internals import GRUWithWeightList
 
 
-class Layers(torch.nn.GRU):
+class Layers(GRUWithWeightList):
     """`operators` is the namespace of our operators, or None in TorchScript, which runs the reference."""
 
     __constants__ = [*torch.nn.GRU.__constants__, "reset_after", "activation", "gate_activation"]  # noqa: RUF012

@@ -12,10 +12,8 @@ _FORWARDS = ["_scripted_padded", "_scripted_packed"]
 class ScriptableLayers(Layers):
     """TorchScript needs a `forward` for each type of input, and compiles only those that are exported."""
 
-    _flat_weights: list[Tensor]  # type: ignore[assignment]
-
     def _overload_forward(self) -> None:
-        self._update_flat_weights()
+        self._refresh_weight_list()
         self.__overloads__ = {"forward": _FORWARDS}
 
     def __dir__(self) -> list[str]:
@@ -37,13 +35,13 @@ class ScriptableLayers(Layers):
         resets: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         if lengths is not None or resets is not None or not self._has_torchs_cell():
-            return self._run_padded(None, self._flat_weights, input, hx, lengths, resets)
+            return self._run_padded(None, self._weight_list(), input, hx, lengths, resets)
         is_batched, batch_axis = input.dim() != 2, 0 if self.batch_first else 1
         if not is_batched:
             input, hx = input.unsqueeze(batch_axis), as_batch_of_one(hx)
         options = (self.bias, self.num_layers, self.dropout, self.training, self.bidirectional)
         state = self._state_for_torch(input, hx, None)
-        output, h_n = torch.gru(input, state, self._flat_weights, *options, self.batch_first)
+        output, h_n = torch.gru(input, state, self._weight_list(), *options, self.batch_first)
         return (output.contiguous(), h_n) if is_batched else (output.squeeze(batch_axis), h_n.squeeze(1))
 
     @torch.jit.export
@@ -51,10 +49,10 @@ class ScriptableLayers(Layers):
         self, input: PackedSequence, hx: Tensor | None = None
     ) -> tuple[PackedSequence, Tensor]:
         if not self._has_torchs_cell():
-            return self._run_packed(None, self._flat_weights, input, hx)
+            return self._run_packed(None, self._weight_list(), input, hx)
         data, batch_sizes, sorted_indices, unsorted_indices = input
         options = (self.bias, self.num_layers, self.dropout, self.training, self.bidirectional)
         state = self.permute_hidden(self._state_for_torch(data, hx, batch_sizes), sorted_indices)
-        output, h_n = torch.gru(data, batch_sizes, state, self._flat_weights, *options)
+        output, h_n = torch.gru(data, batch_sizes, state, self._weight_list(), *options)
         packed = PackedSequence(output, batch_sizes, sorted_indices, unsorted_indices)
         return packed, self.permute_hidden(h_n, unsorted_indices)

@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from paddle_ops._layer_norm import layer_norm
-from paddle_ops.nn._calls import weight_and_bias
+from paddle_ops._torch_internals import weight_and_bias
 
 
 class LayerNorm(torch.nn.LayerNorm):

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from paddle_ops._fc import linear
+from paddle_ops._torch_internals import weight_and_bias
 from paddle_ops.nn._activation import LINEAR_ACTIVATIONS, check_activation
-from paddle_ops.nn._calls import weight_and_bias
 
 
 class Linear(torch.nn.Linear):

@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.modules import module as every_module
 
 from paddle_ops import _fc
 from paddle_ops._routing import kernels
-from paddle_ops.nn._calls import weight_and_bias
+from paddle_ops._torch_internals import children_of, has_global_hooks, has_hooks, is_wrapped, weight_and_bias
 from paddle_ops.nn._linear import Linear
 
 ACTIVATIONS: dict[type[Module], str] = {
@@ -40,7 +39,8 @@ class Sequential(torch.nn.Sequential):
 
 
 def _run(sequence: Sequential, input: Tensor) -> Tensor:
-    names, modules, index = list(sequence._modules), list(sequence._modules.values()), 0
+    children = children_of(sequence)
+    names, modules, index = list(children), list(children.values()), 0
     while index < len(modules):
         module, fused = modules[index], None
         if names[index] in sequence._fused_linears and index + 1 < len(modules):
@@ -52,7 +52,7 @@ def _run(sequence: Sequential, input: Tensor) -> Tensor:
 def _run_fused(linear: Module | None, activation: Module | None, input: Tensor) -> Tensor | None:
     if not isinstance(linear, Linear) or activation is None or reason_not_to_fuse(linear, activation):
         return None
-    if _has_global_hooks() or kernels(input) is None:
+    if has_global_hooks() or kernels(input) is None:
         return None
     is_approximate = type(activation) is torch.nn.GELU and activation.approximate == "tanh"
     name = "gelu_tanh" if is_approximate else ACTIVATIONS[type(activation)]
@@ -63,39 +63,13 @@ def reason_not_to_fuse(linear: Linear, activation: Module) -> str | None:
     kind = type(activation)
     if kind not in ACTIVATIONS or linear.activation is not None:
         return "they are not a plain Linear and an activation"
-    if _has_hooks(linear) or _has_hooks(activation):
+    if has_hooks(linear) or has_hooks(activation):
         return "one of them has a hook"
     if (
         type(linear).forward is not _LINEAR_FORWARD
         or kind.forward is not _FORWARDS[kind]
-        or _is_wrapped(linear)
-        or _is_wrapped(activation)
+        or is_wrapped(linear)
+        or is_wrapped(activation)
     ):
         return "one of them has its own forward"
     return None
-
-
-def _has_hooks(module: Module) -> bool:
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-    )
-
-
-def _has_global_hooks() -> bool:
-    return bool(
-        every_module._global_forward_hooks
-        or every_module._global_forward_pre_hooks
-        or every_module._global_backward_hooks
-        or every_module._global_backward_pre_hooks
-    )
-
-
-def _is_wrapped(module: Module) -> bool:
-    return (
-        "forward" in module.__dict__
-        or module._compiled_call_impl is not None
-        or type(module).__call__ is not Module.__call__
-    )

@@ -1,0 +1,52 @@
+// All that the binding may call. The core is a shared library with no torch in it, and exports just the three
+// objects at the end of this file. Errors cross as standard exceptions.
+#pragma once
+
+#include "api/cast.h"
+#include "api/fc.h"
+#include "api/norm.h"
+#include "api/plans.h"
+#include "api/rnn.h"
+#include "api/softmax.h"
+
+namespace paddle_ops {
+
+// Raise it with any change to a type in this folder. The binding refuses a core of another version.
+constexpr int kApiVersion = 1;
+
+struct KernelFacts {
+  const char* symbol;  // of the instantiation
+  size_t static_shared_bytes;
+};
+
+template <class... Params>
+using Op = void (*)(Context&, const Params&...);
+
+// What needs CUDA. Calls act on the current device.
+struct Kernels {
+  Op<cast::Params, cast::Layout> cast;
+  Op<fc::ForwardParams> fc_forward;
+  Op<fc::BackwardParams> fc_backward;
+  Op<norm::ForwardParams> norm_forward;
+  Op<norm::BackwardParams> norm_backward;
+  Op<rnn::ForwardParams> rnn_forward;
+  Op<rnn::BackwardParams> rnn_backward;
+  Op<softmax::ForwardParams> softmax_forward;
+  Op<softmax::BackwardParams> softmax_backward;
+
+  // The binding must compile with no CUDA toolkit, so it reaches the runtime through these.
+  const DeviceLimits& (*device_limits)(CUstream_st* stream);
+  bool (*is_capturing)(CUstream_st* stream);
+  void (*fill_bytes)(Context& context, void* data, size_t count, int byte);
+  KernelFacts (*inspect)(const void* kernel);
+};
+
+}  // namespace paddle_ops
+
+#pragma GCC visibility push(default)
+extern "C" {
+extern const int paddle_ops_api_version;
+extern const paddle_ops::Planners paddle_ops_planners;
+extern const paddle_ops::Kernels paddle_ops_kernels;  // absent from a core that was built without nvcc
+}
+#pragma GCC visibility pop

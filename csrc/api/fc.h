@@ -1,0 +1,41 @@
+// output = activation(input @ weight + bias).
+#pragma once
+
+#include "api/activation.h"
+#include "api/context.h"
+#include "api/matrix.h"
+
+namespace paddle_ops::fc {
+
+struct Problem {
+  Matrix input;   // [M, K], row-major
+  Matrix weight;  // [K, N]; transposed for torch's layout
+  DType dtype;
+  Activation activation;
+  bool allow_tf32;
+
+  constexpr int64_t rows() const { return input.rows; }
+  constexpr int64_t depth() const { return input.columns; }
+  constexpr int64_t columns() const { return weight.columns; }
+};
+
+// All but the two matrices are contiguous and 16-byte aligned.
+struct ForwardParams {
+  Problem problem;
+  const void* bias;  // may be null
+  void* output;
+  void* preactivation;  // written if not null
+};
+
+struct BackwardParams {
+  Problem problem;
+  const void* grad_output;
+  const void* saved;                           // the preactivation if `slope_needs_input`, or else the output
+  void *grad_input, *grad_weight, *grad_bias;  // each may be null
+  bool grad_weight_transposed;                 // stored [N, K] instead of [K, N]
+};
+
+void forward(Context& context, const ForwardParams& params);
+void backward(Context& context, const BackwardParams& params);
+
+}  // namespace paddle_ops::fc

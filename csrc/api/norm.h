@@ -1,0 +1,38 @@
+// Layer norm over the rows of a contiguous matrix. Every pointer is 16-byte aligned.
+#pragma once
+
+#include "api/context.h"
+#include "api/dtype.h"
+
+namespace paddle_ops::norm {
+
+struct Problem {
+  int64_t rows, columns;  // neither is zero
+  double eps;
+  DType input_type;      // also of the input's gradient
+  DType parameter_type;  // the same, or float32 beside a 16-bit input
+  DType output_type;     // the input's, or float32 if the parameters are
+  // torch's convention: where the variance would be, there is 1 / sqrt(variance + eps).
+  bool stores_inverse_deviation = false;
+};
+
+// The mean and the biased variance, without eps, have the accumulator's type.
+struct ForwardParams {
+  Problem problem;
+  const void* input;
+  const void *weight, *bias;  // each may be null
+  void* output;
+  void *mean, *variance;  // both may be null
+};
+
+struct BackwardParams {
+  Problem problem;
+  const void *grad_output, *input, *mean, *variance;
+  const void* weight;                          // may be null
+  void *grad_input, *grad_weight, *grad_bias;  // each may be null
+};
+
+void forward(Context& context, const ForwardParams& params);
+void backward(Context& context, const BackwardParams& params);
+
+}  // namespace paddle_ops::norm

@@ -1,0 +1,34 @@
+// What any card would run, for tests and benchmarks. None of this needs a GPU.
+#pragma once
+
+#include <map>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "api/cast.h"
+#include "api/fc.h"
+#include "api/norm.h"
+#include "api/rnn.h"
+#include "api/softmax.h"
+
+namespace paddle_ops {
+
+// A plan's fields by name, so that its type can stay private to its op.
+using PlanSummary = std::map<std::string, std::variant<bool, int64_t, double, std::string, LaunchShape>>;
+
+struct Planners {
+  using Card = const DeviceLimits&;
+
+  PlanSummary (*cast)(const cast::Params& params);
+  PlanSummary (*norm)(const norm::Problem& problem, bool backward, Card card);
+  PlanSummary (*softmax)(const softmax::Problem& problem, bool backward, Card card);
+  // Every plan, in the order of `Context::plan_rank`.
+  std::vector<PlanSummary> (*fc)(const fc::Problem& problem, Card card);
+  std::vector<PlanSummary> (*rnn)(const rnn::Layer& layer, bool backward, Card card);
+
+  // What each planner leaves free for its kernels' static shared memory.
+  int row_static_shared_bytes, fc_static_shared_bytes, rnn_static_shared_bytes;
+};
+
+}  // namespace paddle_ops

@@ -1,0 +1,26 @@
+// Lends kernels torch's stream, allocator and cuBLAS handle.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
+
+#include "binding/core.h"
+
+namespace paddle_ops::binding {
+
+void run_with_context(c10::Device device, c10::function_ref<void(Context&)> body);
+
+// Runs `body(context)` on the tensor's GPU and current stream. A meta tensor has nothing to compute.
+template <class Body>
+void on_gpu(const at::Tensor& tensor, Body&& body) {
+  if (tensor.is_cuda()) run_with_context(tensor.device(), body);
+}
+
+// Whether work for this device goes into a CUDA graph.
+bool is_capturing(c10::Device device);
+
+// Whether torch's own operator would use TF32.
+bool matmul_allows_tf32();
+bool rnn_allows_tf32();
+
+}  // namespace paddle_ops::binding

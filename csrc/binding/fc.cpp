@@ -1,0 +1,262 @@
+#include <ATen/ops/empty_strided.h>
+#include <ATen/ops/gelu.h>
+#include <ATen/ops/linear.h>
+#include <ATen/ops/silu.h>
+
+#include "binding/context.h"
+#include "binding/debug.h"
+#include "binding/dispatch.h"
+
+namespace paddle_ops::binding {
+namespace {
+
+// A tensor as a matrix over its last axis, in place if its strides allow.
+class MatrixView {
+ public:
+  MatrixView(const Tensor& tensor, bool may_transpose) : tensor_(tensor) {
+    if (!tensor.defined()) return;
+    const int64_t columns = tensor.size(-1),
+                  rows = c10::multiply_integers(tensor.sizes().slice(0, tensor.dim() - 1));
+    matrix = {nullptr, rows, columns, std::max<int64_t>(columns, 1)};
+    if (!tensor.is_contiguous()) {
+      tensor_ = tensor.reshape({rows, columns});
+      if (rows > 1 && tensor_.stride(1) == 1 && tensor_.stride(0) >= columns) {
+        matrix.stride = tensor_.stride(0);
+      } else if (may_transpose && columns > 1 && tensor_.stride(0) == 1 && tensor_.stride(1) >= rows) {
+        matrix = {nullptr, rows, columns, tensor_.stride(1), true};
+      } else {
+        tensor_ = tensor_.contiguous();
+      }
+    }
+    matrix.data = data(tensor_);
+  }
+
+  Matrix matrix{};
+
+ private:
+  Tensor tensor_;
+};
+
+c10::SymDimVector with_last_size(const Tensor& tensor, const c10::SymInt& size) {
+  c10::SymDimVector sizes(tensor.sym_sizes());
+  sizes.back() = size;
+  return sizes;
+}
+
+// The weight is [N, K] with any strides. Returns the output, and the preactivation if it is to be kept.
+TensorPair fc_forward_kernel(const Tensor& input, const Tensor& weight, const MaybeTensor& bias,
+                             int64_t activation, bool keep) {
+  const c10::SymDimVector sizes = with_last_size(input, weight.sym_size(0));
+  Tensor output = allocate(input, sizes, input.scalar_type());
+  Tensor preactivation = allocate_if(keep, input, sizes, input.scalar_type());
+  on_gpu(input, [&](Context& context) {
+    if (output.numel() == 0) return;
+    const Checks check{"linear"};
+    check.holds("weight", weight, input, input.scalar_type(), output.size(-1) * input.size(-1));
+    check.holds("bias", bias, input, input.scalar_type(), output.size(-1));
+    const MatrixView x(input, false), w(weight, true);
+    kernels().fc_forward(
+        context, {{x.matrix, w.matrix.t(), dtype_of(input), Activation(activation), matmul_allows_tf32()},
+                  data(packed(bias)),
+                  mutable_data(output),
+                  mutable_data(preactivation)});
+  });
+  return {output, preactivation};
+}
+
+// The input is given if the weight's gradient is wanted, and the weight if the input's is.
+TensorTriple fc_backward_kernel(const Tensor& grad_output, const MaybeTensor& input,
+                                const MaybeTensor& weight, const MaybeTensor& saved, int64_t activation,
+                                bool column_major, bool wants_bias) {
+  const at::ScalarType dtype = grad_output.scalar_type();
+  const c10::SymInt n = grad_output.sym_size(-1);
+  const c10::SymInt k = present(input) ? input->sym_size(-1) : present(weight) ? weight->sym_size(1) : 0;
+  Tensor grad_input = allocate_if(present(weight), grad_output, with_last_size(grad_output, k), dtype);
+  Tensor grad_bias = allocate_if(wants_bias, grad_output, {n}, dtype);
+  Tensor grad_weight = present(input) && column_major
+                           ? debug::poisoned(at::empty_strided_symint({n, k}, {1, n}, grad_output.options()))
+                           : allocate_if(present(input), grad_output, {n, k}, dtype);
+  on_gpu(grad_output, [&](Context& context) {
+    const int64_t rows = c10::multiply_integers(grad_output.sizes().slice(0, grad_output.dim() - 1));
+    const Checks check{"linear's backward pass"};
+    check.holds("input", input, grad_output, dtype, rows * k.expect_int());
+    check.holds("weight", weight, grad_output, dtype, n.expect_int() * k.expect_int());
+    check.holds("the output", saved, grad_output, dtype, grad_output.numel());
+    if (present(weight)) check.shape("weight", *weight, {n, k});
+
+    MatrixView x(input.value_or(Tensor()), false), w(weight.value_or(Tensor()), true);
+    x.matrix.rows = rows;
+    x.matrix.columns = w.matrix.columns = k.expect_int();
+    w.matrix.rows = n.expect_int();
+    kernels().fc_backward(context, {{x.matrix, w.matrix.t(), dtype_of(grad_output), Activation(activation),
+                                     matmul_allows_tf32()},
+                                    data(packed(grad_output)),
+                                    data(packed(saved)),
+                                    mutable_data(grad_input),
+                                    mutable_data(grad_weight),
+                                    mutable_data(grad_bias),
+                                    !column_major});
+  });
+  return {grad_input, grad_weight, grad_bias};
+}
+
+using FcForward = Primitive<fc_forward_kernel>;
+using FcBackward = Primitive<fc_backward_kernel>;
+
+Tensor activate_in_torch(const Tensor& sums, Activation activation) {
+  switch (activation) {
+    case Activation::Relu: return sums.relu();
+    case Activation::Sigmoid: return sums.sigmoid();
+    case Activation::Tanh: return sums.tanh();
+    case Activation::Gelu: return at::gelu(sums);
+    case Activation::GeluTanh: return at::gelu(sums, "tanh");
+    case Activation::Silu: return at::silu(sums);
+    default: return sums;
+  }
+}
+
+// Selective checkpointing and FLOP counters look for torch's matmuls. In a checkpoint they get them here,
+// below autograd, where that does not change what is saved.
+TensorPair fc_forward_below_autograd(const Tensor& input, const Tensor& weight, const MaybeTensor& bias,
+                                     int64_t activation, bool keep) {
+  if (!has_dispatch_mode() || !may_be_recomputed())
+    return FcForward::call_below_autograd(input, weight, bias, activation, keep);
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  const Tensor rows = input.contiguous().view_symint(
+      {c10::multiply_integers(input.sym_sizes().slice(0, input.dim() - 1)), input.sym_size(-1)});
+  const Tensor sums = (present(bias) ? bias->addmm(rows, weight.t()) : rows.mm(weight.t()))
+                          .view_symint(with_last_size(input, weight.sym_size(0)));
+  return {activate_in_torch(sums, Activation(activation)), keep ? sums : sums.new_empty({0})};
+}
+
+struct FcPasses {
+  static variable_list forward(AutogradContext* context, const Tensor& input, const Tensor& weight,
+                               const MaybeTensor& bias, int64_t activation) {
+    const bool keep = slope_needs_input(Activation(activation));
+    auto [output, preactivation] = fc_forward_below_autograd(input, weight, bias, activation, keep);
+    const bool activated = Activation(activation) != Activation::Identity;
+    context->set_materialize_grads(false);
+    context->save_for_backward({weight.requires_grad() ? input : Tensor(),
+                                input.requires_grad() ? weight : Tensor(),
+                                keep        ? preactivation
+                                : activated ? output
+                                            : Tensor()});
+    // The weight's gradient takes the weight's layout, so that autograd need not copy it.
+    context->saved_data["options"] = std::tuple(activation, weight.sym_stride(1) != 1, present(bias));
+    return keep ? variable_list{output, preactivation} : variable_list{output};
+  }
+
+  static variable_list backward(AutogradContext* context, variable_list grads) {
+    grads.resize(2);
+    const variable_list saved = context->get_saved_variables();
+    const auto [activation, column_major, has_bias] =
+        context->saved_data["options"].to<std::tuple<int64_t, bool, bool>>();
+    const Mask mask = needed_gradients(context, Mask{true, true, has_bias});
+    const MaybeTensor input = mask[1] ? maybe(saved[0]) : std::nullopt,
+                      weight = mask[0] ? maybe(saved[1]) : std::nullopt;
+
+    variable_list results(4);
+    // Only a higher derivative sends a gradient to the preactivation.
+    if (grads[1].defined() || (grads[0].defined() && !backward_suits_kernels(grads[0]))) {
+      results = call_reference(
+          "linear_grad", {grads[0], grads[1], input, weight, saved[2], name_of(Activation(activation))});
+      results = {results[0], results[1], mask[2] ? results[2] : Tensor(), {}};
+    } else if (grads[0].defined()) {
+      std::tie(results[0], results[1], results[2]) =
+          only(mask, FcBackward::call_below_autograd(grads[0], input, weight, maybe(saved[2]), activation,
+                                                     column_major, mask[2]));
+    }
+    return results;
+  }
+};
+
+TensorPair fc_autograd(const Tensor& input, const Tensor& weight, const MaybeTensor& bias, int64_t activation,
+                       bool keep) {
+  if (!needs_autograd(input, weight, bias))
+    return fc_forward_below_autograd(input, weight, bias, activation, keep);
+  const variable_list results = Differentiable<FcPasses>::record(input, weight, bias, activation);
+  return {results[0], results.size() > 1 ? results[1] : allocate_if(false, input, {}, input.scalar_type())};
+}
+
+Activation activation_named(const Checks& check, MaybeName name) {
+  return check.activation("activation", name.value_or("identity"), Activation::Silu);
+}
+
+// Paddle's bias may be [1, N].
+MaybeTensor as_vector(const MaybeTensor& bias) {
+  return present(bias) && bias->dim() == 2 && bias->sym_size(0) == 1 ? bias->squeeze(0) : bias;
+}
+
+// torch also takes a vector for a weight, and any bias that can be added to the result.
+bool has_usual_operands(const Tensor& weight, const MaybeTensor& bias) {
+  return weight.dim() == 2 &&
+         (!present(bias) || (bias->dim() == 1 && bias->sym_size(0) == weight.sym_size(0) &&
+                             (bias->dtype() == weight.dtype() || autocast_dtype(*bias))));
+}
+
+// After the checks of the weight's shape, which depend on its layout.
+Tensor run_fc(const Checks& check, const Tensor& input, const Tensor& weight, const MaybeTensor& bias,
+              Activation activation, bool in_kernels) {
+  check.dense_floating("input", input);
+  check.dense_on_device("weight", weight, input);
+  check.dtype("weight", weight, input.scalar_type());
+  if (present(bias)) check.operand("bias", *bias, input, {weight.sym_size(0)});
+  if (!in_kernels) return activate_in_torch(at::linear(input, weight, bias), activation);
+  if (!needs_autograd(input, weight, bias))
+    return std::get<0>(fc_forward_below_autograd(input, weight, bias, int64_t(activation), false));
+  return std::get<0>(
+      FcForward::call(input, weight, bias, int64_t(activation), slope_needs_input(activation)));
+}
+
+}  // namespace
+
+Tensor linear(const Tensor& input, const Tensor& weight, const MaybeTensor& given_bias, MaybeName name) {
+  const Checks check{"linear"};
+  const Activation activation = activation_named(check, name);
+  const MaybeTensor bias = as_vector(given_bias);
+  const bool in_kernels = suits_float_kernels(input, weight, bias);
+  if (!in_kernels || !has_usual_operands(weight, bias)) {
+    if (const MaybeTensor sums =
+            try_torch([&] { return at::linear(input, weight, bias); }, input, weight, bias))
+      return activate_in_torch(*sums, activation);
+  }
+  check.dense("input", input);
+  TORCH_CHECK(input.dim() > 0, "linear: input must have at least 1 dimension, but has none");
+  check.features("weight", weight, input);
+  return run_fc(check, autocast_down(input), autocast_down(weight), autocast_down(bias), activation,
+                in_kernels);
+}
+
+Tensor fc(const Tensor& input, const Tensor& weight, const MaybeTensor& bias, MaybeName activation,
+          int64_t in_num_col_dims, bool padding_weights) {
+  constexpr int kPadding = 4;
+  const Checks check{"fc"};
+  TORCH_CHECK(in_num_col_dims >= 1 && in_num_col_dims < input.dim(), "fc: in_num_col_dims must be in [1, ",
+              input.dim() - 1, "] for an input of shape ", input.sym_sizes(), ", but is ", in_num_col_dims);
+  const Tensor rows = autocast_down(input).flatten(in_num_col_dims);
+  const int padding = padding_weights ? kPadding : 0;
+  check.rank("weight", weight, 2);
+  const c10::SymInt k = rows.sym_size(-1), n = weight.sym_size(1).max(padding) - padding;
+  check.shape("weight", weight, {k + padding, n + padding});
+  Tensor used = autocast_down(weight);
+  if (padding_weights) used = used.narrow_symint(0, 0, k).narrow_symint(1, 0, n);
+  return run_fc(check, rows, used.t(), as_vector(autocast_down(bias)), activation_named(check, activation),
+                suits_kernels(input, weight, bias));
+}
+
+TORCH_LIBRARY_FRAGMENT(paddle_ops, library) {
+  define_public<linear>(library, "linear",
+                        "(Tensor input, Tensor weight, Tensor? bias=None, str? activation=None) -> Tensor");
+  define_public<fc>(library, "fc",
+                    "(Tensor input, Tensor weight, Tensor? bias=None, str? activation=None, "
+                    "int in_num_col_dims=1, bool padding_weights=False) -> Tensor");
+  FcForward::define(
+      library, "_fc_forward",
+      "(Tensor input, Tensor weight, Tensor? bias, int activation, bool keep) -> (Tensor, Tensor)",
+      fc_autograd);
+  FcBackward::define(library, "_fc_backward",
+                     "(Tensor grad_output, Tensor? input, Tensor? weight, Tensor? saved, int activation, "
+                     "bool column_major, bool wants_bias) -> (Tensor, Tensor, Tensor)");
+}
+
+}  // namespace paddle_ops::binding

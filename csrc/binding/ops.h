@@ -1,0 +1,52 @@
+// The public operators. Each leaves to torch a call that does not suit the kernels (see routing.h). Otherwise
+// it checks its arguments, applies autocast, and calls a private operator, or else the reference.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <array>
+#include <optional>
+#include <string_view>
+#include <tuple>
+
+namespace paddle_ops::binding {
+
+using at::Tensor;
+using MaybeTensor = std::optional<Tensor>;
+using MaybeName = std::optional<std::string_view>;
+using Mask = std::array<bool, 3>;  // which of the input, the weight and the bias want a gradient
+using TensorPair = std::tuple<Tensor, Tensor>;
+using TensorTriple = std::tuple<Tensor, Tensor, Tensor>;
+
+Tensor cast(const Tensor& input, at::ScalarType dtype);
+
+Tensor softmax(const Tensor& input, int64_t dim, std::optional<at::ScalarType> dtype);
+Tensor log_softmax(const Tensor& input, int64_t dim, std::optional<at::ScalarType> dtype);
+
+Tensor layer_norm(const Tensor& input, c10::SymIntArrayRef normalized_shape, const MaybeTensor& weight,
+                  const MaybeTensor& bias, double eps);
+TensorTriple layer_norm_forward(const Tensor& input, const MaybeTensor& weight, const MaybeTensor& bias,
+                                double eps, int64_t begin_norm_axis);
+TensorTriple layer_norm_grad(const Tensor& grad_output, const Tensor& input, const Tensor& mean,
+                             const Tensor& variance, const MaybeTensor& weight, double eps,
+                             int64_t begin_norm_axis, Mask output_mask);
+
+Tensor linear(const Tensor& input, const Tensor& weight, const MaybeTensor& bias, MaybeName activation);
+Tensor fc(const Tensor& input, const Tensor& weight, const MaybeTensor& bias, MaybeName activation,
+          int64_t in_num_col_dims, bool padding_weights);
+
+TensorPair gru(const Tensor& input, const MaybeTensor& hx, const Tensor& weight_ih, const Tensor& weight_hh,
+               const MaybeTensor& bias_ih, const MaybeTensor& bias_hh, const MaybeTensor& lengths,
+               const MaybeTensor& resets, bool reverse, bool batch_first, bool reset_after,
+               std::string_view activation, std::string_view gate_activation);
+// One layer of nn.GRU: `parameters` and `hx` hold each direction's.
+TensorPair gru_layer(const Tensor& input, const MaybeTensor& hx, at::TensorList parameters, bool has_biases,
+                     const MaybeTensor& lengths, const MaybeTensor& resets, bool batch_first,
+                     bool reset_after, std::string_view activation, std::string_view gate_activation);
+Tensor gru_cell(const Tensor& input, const MaybeTensor& hx, const Tensor& weight_ih, const Tensor& weight_hh,
+                const MaybeTensor& bias_ih, const MaybeTensor& bias_hh);
+Tensor dynamic_gru(const Tensor& input, const Tensor& lengths, const Tensor& weight, const MaybeTensor& bias,
+                   const MaybeTensor& h0, bool is_reverse, bool origin_mode, std::string_view activation,
+                   std::string_view gate_activation);
+
+}  // namespace paddle_ops::binding

@@ -1,0 +1,69 @@
+// paddle_ops._C.plans: the planners, so that tests can ask what any card would run without having one.
+#include <torch/csrc/utils/pybind.h>
+
+#include "binding/arguments.h"
+#include "binding/context.h"
+
+namespace paddle_ops {
+namespace {
+
+using namespace pybind11::literals;
+using Card = const DeviceLimits&;
+
+DType to_dtype(at::ScalarType type) { return binding::dtype_of(type).value(); }
+
+}  // namespace
+
+void bind_plans(py::module_ plans) {
+  py::class_<DeviceLimits>(plans, "Card")
+      .def(py::init<int, int, int, decltype(DeviceLimits::resident_clusters), bool>())
+      .def_readonly("capability", &DeviceLimits::capability)
+      .def_readonly("sm_count", &DeviceLimits::sm_count)
+      .def_readonly("shared_per_block", &DeviceLimits::shared_per_block)
+      .def_readonly("resident_clusters", &DeviceLimits::resident_clusters)
+      .def_property_readonly("has_wgmma", &DeviceLimits::has_wgmma);
+
+  plans.def("static_shared_bytes", [] {
+    const Planners& all = binding::planners();
+    return py::dict("rows"_a = all.row_static_shared_bytes, "fc"_a = all.fc_static_shared_bytes,
+                    "gru"_a = all.rnn_static_shared_bytes);
+  });
+  plans.def("card_of", [](const at::Tensor& tensor) {
+    DeviceLimits card{};
+    binding::on_gpu(tensor, [&](Context& context) { card = context.device; });
+    return card;
+  });
+  plans.def("softmax",
+            [](Card card, int64_t outer, int64_t length, int64_t inner, at::ScalarType dtype, bool backward) {
+              return binding::planners().softmax({outer, length, inner, to_dtype(dtype), to_dtype(dtype)},
+                                                 backward, card);
+            });
+  plans.def("layer_norm", [](Card card, int64_t rows, int64_t columns, at::ScalarType dtype, bool backward) {
+    const norm::Problem problem{rows, columns, 0, to_dtype(dtype), to_dtype(dtype), to_dtype(dtype)};
+    return binding::planners().norm(problem, backward, card);
+  });
+  plans.def("cast", [](int64_t count, at::ScalarType from, at::ScalarType to, int64_t offset) {
+    const void* input = reinterpret_cast<const void*>(offset * size_of(to_dtype(from)));
+    return binding::planners().cast({input, nullptr, to_dtype(from), to_dtype(to), count});
+  });
+  plans.def("fc", [](Card card, int64_t m, int64_t k, int64_t n, at::ScalarType dtype, bool transposed,
+                     bool activated) {
+    const Matrix input{nullptr, m, k, k}, weight{nullptr, k, n, transposed ? k : n, transposed};
+    return binding::planners().fc(
+        {input, weight, to_dtype(dtype), activated ? Activation::Relu : Activation::Identity}, card);
+  });
+  plans.def("gru", [](Card card, int steps, int64_t batch, int hidden, int directions, at::ScalarType dtype,
+                      bool allow_tf32, bool reset_after, bool backward, int64_t fusable_input_size) {
+    const int multiple = rnn::size_multiple(to_dtype(dtype));
+    const rnn::Layer layer{.dtype = to_dtype(dtype),
+                           .allow_tf32 = allow_tf32,
+                           .cell = {.reset_after = reset_after},
+                           .sequences = {steps, batch, steps * batch},
+                           .input_size = round_up(fusable_input_size, multiple),
+                           .hidden = round_up(hidden, multiple),
+                           .directions = directions};
+    return binding::planners().rnn(layer, backward, card);
+  });
+}
+
+}  // namespace paddle_ops

@@ -1,0 +1,71 @@
+#include "binding/dispatch.h"
+#include "binding/softmax_kernels.h"
+
+namespace paddle_ops::binding {
+namespace {
+
+using SoftmaxForward = Primitive<softmax_kernel>;
+using SoftmaxBackward = Primitive<softmax_grad_kernel>;
+
+struct SoftmaxPasses {
+  static variable_list forward(AutogradContext* context, const Tensor& input, int64_t dim, bool log,
+                               at::ScalarType dtype) {
+    Tensor output = SoftmaxForward::call_below_autograd(input, dim, log, dtype);
+    context->save_for_backward({output});
+    context->saved_data["options"] = std::tuple(dim, log, input.scalar_type());
+    return {output};
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    const Tensor output = context->get_saved_variables()[0];
+    const auto [dim, log, dtype] =
+        context->saved_data["options"].to<std::tuple<int64_t, bool, at::ScalarType>>();
+    const Tensor grad_input = backward_suits_kernels(grads[0], output)
+                                  ? SoftmaxBackward::call_below_autograd(grads[0], output, dim, log, dtype)
+                                  : call_reference("softmax_grad", {grads[0], output, dim, log})[0].to(dtype);
+    return {grad_input, {}, {}, {}};
+  }
+};
+
+Tensor softmax_autograd(const Tensor& input, int64_t dim, bool log, at::ScalarType dtype) {
+  if (needs_autograd(input)) return Differentiable<SoftmaxPasses>::record(input, dim, log, dtype)[0];
+  return SoftmaxForward::call_below_autograd(input, dim, log, dtype);
+}
+
+Tensor normalize(Tensor input, int64_t dim, std::optional<at::ScalarType> asked, bool log) {
+  const auto in_torch = [&] { return log ? input.log_softmax(dim, asked) : input.softmax(dim, asked); };
+  if (!suits_kernels(input) || !is_floating(asked.value_or(input.scalar_type()))) {
+    if (const MaybeTensor output = try_torch(in_torch, input)) return *output;
+  }
+  const Checks check{log ? "log_softmax" : "softmax"};
+  dim = check.axis("dim", dim, std::max<int64_t>(input.dim(), 1));
+  const at::ScalarType dtype = asked.value_or(autocasts_to_float(input) ? at::kFloat : input.scalar_type());
+  const bool kernel_widens = dtype == at::kFloat && is_half_precision(input.scalar_type());
+  if (!kernel_widens) input = binding::cast(input, dtype);
+  check.dense_floating(asked ? "input, cast to dtype," : "input", input);
+  if (!suits_kernels(input)) return call_reference("softmax", {input.to(dtype), dim, log})[0];
+  return SoftmaxForward::call(input, dim, log, dtype);
+}
+
+}  // namespace
+
+Tensor softmax(const Tensor& input, int64_t dim, std::optional<at::ScalarType> dtype) {
+  return normalize(input, dim, dtype, false);
+}
+
+Tensor log_softmax(const Tensor& input, int64_t dim, std::optional<at::ScalarType> dtype) {
+  return normalize(input, dim, dtype, true);
+}
+
+TORCH_LIBRARY_FRAGMENT(paddle_ops, library) {
+  const char* signature = "(Tensor input, int dim=-1, ScalarType? dtype=None) -> Tensor";
+  define_public<softmax>(library, "softmax", signature);
+  define_public<log_softmax>(library, "log_softmax", signature);
+  SoftmaxForward::define(library, "_softmax_forward",
+                         "(Tensor input, int dim, bool log, ScalarType dtype) -> Tensor", softmax_autograd);
+  SoftmaxBackward::define(
+      library, "_softmax_backward",
+      "(Tensor grad_output, Tensor output, int dim, bool log, ScalarType input_dtype) -> Tensor");
+}
+
+}  // namespace paddle_ops::binding

@@ -1,0 +1,9 @@
+// Parsing torch's headers takes longer than compiling any one file, so the binding is two translation units,
+// one for each of two cores. Names in anonymous namespaces must not clash within a unit.
+#include "binding/cast.cpp"
+#include "binding/fc.cpp"
+#include "binding/gru.cpp"
+#include "binding/gru_layer.cpp"
+#include "binding/layer_norm.cpp"
+#include "binding/override.cpp"
+#include "binding/softmax.cpp"

@@ -1,0 +1,267 @@
+// Thin wrappers over PTX. Each compiles for every card. Where a card lacks the instruction, the wrapper
+// does the same thing more slowly, or traps if no plan for that card can reach it.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+#include "device/types.cuh"
+
+#if __CUDA_ARCH__ >= 800
+#define PADDLE_OPS_SM80_ASM(...) asm(__VA_ARGS__)
+#else
+#define PADDLE_OPS_SM80_ASM(...) __trap()
+#endif
+
+#if __CUDA_ARCH__ >= 900
+#define PADDLE_OPS_SM90_ASM(...) asm volatile(__VA_ARGS__)
+#else
+#define PADDLE_OPS_SM90_ASM(...) __trap()
+#endif
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define PADDLE_OPS_SM90A_ASM(...) asm volatile(__VA_ARGS__)
+#else
+#define PADDLE_OPS_SM90A_ASM(...) __trap()
+#endif
+
+// A kernel's parameter that may be indexed or pointed to without a copy for each thread.
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 700
+#define PADDLE_OPS_IN_PLACE const __grid_constant__
+#else
+#define PADDLE_OPS_IN_PLACE const
+#endif
+
+namespace paddle_ops {
+
+constexpr unsigned kAllLanes = 0xffffffff;
+
+// Waits until the previous kernel's writes are visible, then lets the next one start its own launch.
+__device__ inline void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// L2 is where all writes meet, so this may come before `await_previous_kernel`.
+__device__ inline void prefetch_to_l2(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
+__device__ inline char* dynamic_shared() {
+  extern __shared__ __align__(128) uint4 memory[];  // copies that straddle a line take twice the requests
+  return reinterpret_cast<char*>(memory);
+}
+
+__device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// The same value, from a source that the compiler cannot see through. It then keeps the value in a register,
+// where it would otherwise derive it again in every turn of a loop. For a whole warp at once.
+__device__ inline int pin(int value) { return __shfl_sync(kAllLanes, value, threadIdx.x); }
+
+// A pinned address in shared memory. Deriving one reads a special register, which takes as long as a load.
+class PinnedShared {
+ public:
+  __device__ explicit PinnedShared(const void* pointer)
+      : pointer_(static_cast<char*>(__cvta_shared_to_generic(uint32_t(pin(shared_address(pointer)))))) {}
+
+  template <class T>
+  __device__ T* at(int byte = 0) const {
+    return reinterpret_cast<T*>(pointer_ + byte);
+  }
+
+ private:
+  char* pointer_;
+};
+
+// A store under a predicate. From an `if` the compiler makes a branch, which stalls a lone warp for longer
+// than the store takes, and stops it from overlapping the code on either side.
+template <class Value>
+__device__ void store_if(bool condition, void* global, const Value& value) {
+#define PADDLE_OPS_STORE_IF(store, ...)                                                                 \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global." store "; }" ::"r"(int(condition)), \
+               "l"(global), __VA_ARGS__)
+  const auto& words = value.words;
+  if constexpr (sizeof(Value) == 2) {
+    PADDLE_OPS_STORE_IF("b16 [%1], %2", "h"(words[0]));
+  } else if constexpr (sizeof(Value) == 4) {
+    PADDLE_OPS_STORE_IF("b32 [%1], %2", "r"(words[0]));
+  } else if constexpr (sizeof(Value) == 8) {
+    PADDLE_OPS_STORE_IF("v2.b32 [%1], {%2, %3}", "r"(words[0]), "r"(words[1]));
+  } else {
+    PADDLE_OPS_STORE_IF("v4.b32 [%1], {%2, %3, %4, %5}", "r"(words[0]), "r"(words[1]), "r"(words[2]),
+                        "r"(words[3]));
+  }
+#undef PADDLE_OPS_STORE_IF
+}
+
+// ---- Copies from global to shared memory that hold no register while in flight.
+
+// If the source is not `wanted` it is not touched, and the destination becomes zero.
+template <int kBytes>
+__device__ void copy_async(void* shared, const void* global, bool wanted = true) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
+                 "r"(wanted ? kBytes : 0)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(shared_address(shared)), "l"(global),
+                 "r"(wanted ? kBytes : 0), "n"(kBytes)
+                 : "memory");
+  }
+#else
+  struct alignas(kBytes) Bytes {
+    uint32_t words[kBytes / 4];
+  };
+  *static_cast<Bytes*>(shared) = wanted ? *static_cast<const Bytes*>(global) : Bytes{};
+#endif
+}
+
+// One element into a slot of at least a word. The smallest copy is a word, so a 16-bit element brings its
+// neighbour, which must exist, and keeps its half.
+template <class T>
+__device__ void copy_element_async(void* slot, const T* element) {
+  constexpr int kBytes = sizeof(T) < 4 ? 4 : sizeof(T);
+  copy_async<kBytes>(slot, element - reinterpret_cast<uintptr_t>(element) % kBytes / sizeof(T));
+}
+
+__device__ inline void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for all but the last kPending commits of this thread.
+template <int kPending>
+__device__ void await_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+#endif
+}
+
+// ---- Clusters.
+
+__device__ inline void cluster_arrive() {
+  PADDLE_OPS_SM90_ASM("barrier.cluster.arrive.relaxed;" :: : "memory");
+}
+__device__ inline void cluster_wait() { PADDLE_OPS_SM90_ASM("barrier.cluster.wait;" :: : "memory"); }
+
+__device__ inline void cluster_sync() {
+  PADDLE_OPS_SM90_ASM("barrier.cluster.arrive;" :: : "memory");
+  cluster_wait();
+}
+
+__device__ inline int cluster_rank() {
+  int rank = 0;
+  PADDLE_OPS_SM90_ASM("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+// Where the same shared variable lives in another block of the cluster.
+__device__ inline uint32_t peer_address(const void* shared, int rank) {
+  uint32_t address = 0;
+  PADDLE_OPS_SM90_ASM("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(shared)),
+                      "r"(rank));
+  return address;
+}
+
+#define PADDLE_OPS_AWAIT_PHASE(scope, phase)                                                               \
+  for (uint32_t arrived = 0; !arrived;)                                                                    \
+  PADDLE_OPS_SM90_ASM(                                                                                     \
+      "{ .reg .pred p; mbarrier.try_wait.parity.acquire." scope                                            \
+      ".shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }" : "=r"(arrived) : "r"(shared_address(this)), \
+      "r"(phase & 1) : "memory")
+
+// An mbarrier in shared memory that counts the bytes which the blocks of a cluster send to this one.
+// Receiving is a local wait, several times cheaper than a cluster barrier.
+class Mailbox {
+ public:
+  // By one thread, with a cluster barrier before any peer sends.
+  __device__ void open(int arrivals = 1) {
+    PADDLE_OPS_SM90_ASM("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
+                        "r"(arrivals) : "memory");
+    PADDLE_OPS_SM90_ASM("fence.mbarrier_init.release.cluster;" :: : "memory");
+  }
+
+  // By the whole block. A real loop: where the compiler predicates this, the sanitizer sees every thread
+  // write.
+  __device__ static void open_all(Mailbox* mailboxes, int count, int arrivals = 1) {
+#pragma unroll 1
+    for (int i = threadIdx.x; i < count; i += blockDim.x) mailboxes[i].open(arrivals);
+  }
+
+  // By one thread, once a delivery, before or after its bytes arrive.
+  __device__ void expect(int bytes) {
+    PADDLE_OPS_SM90_ASM("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                        "r"(bytes) : "memory");
+  }
+
+  // An arrival that brings no bytes.
+  __device__ void arrive() {
+    PADDLE_OPS_SM90_ASM("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  // Writes `value` to block `rank`'s copy of `slot`, and credits that block's copy of this mailbox.
+  template <class Value>
+  __device__ void send(int rank, void* slot, const Value& value) {
+    constexpr int kWords = sizeof(Value) / 4;
+    uint32_t words[kWords];
+    memcpy(words, &value, sizeof(Value));
+    [[maybe_unused]] const uint32_t to = peer_address(slot, rank), mailbox = peer_address(this, rank);
+    if constexpr (kWords == 4) {
+      PADDLE_OPS_SM90_ASM(
+          "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(
+              to),
+          "r"(mailbox), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+    } else if constexpr (kWords == 2) {
+      PADDLE_OPS_SM90_ASM(
+          "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%2, %3}, [%1];" ::"r"(to),
+          "r"(mailbox), "r"(words[0]), "r"(words[1]) : "memory");
+    } else {
+#pragma unroll
+      for (int i = 0; i < kWords; ++i) {
+        PADDLE_OPS_SM90_ASM(
+            "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %2, [%1];" ::"r"(to + 4 * i),
+            "r"(mailbox), "r"(words[i]) : "memory");
+      }
+    }
+  }
+
+  // Waits for this mailbox's delivery of that number, counted from zero, from within the block.
+  __device__ void receive(unsigned delivery) { PADDLE_OPS_AWAIT_PHASE("cta", delivery); }
+
+  // The same for what `send` delivers, which other blocks released at cluster scope. This empties the L1
+  // cache, at 2% of a GRU step. A fence on shared memory alone would wait for all `copy_async`s, at 20%.
+  __device__ void receive_from_cluster(unsigned delivery) { PADDLE_OPS_AWAIT_PHASE("cluster", delivery); }
+
+ private:
+  uint64_t state_;
+};
+
+#undef PADDLE_OPS_AWAIT_PHASE
+
+// ---- A counter in global memory, on which the blocks of a cooperative grid meet.
+
+__device__ inline void count_arrival(unsigned* counter) {
+#if __CUDA_ARCH__ >= 700
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+#else
+  __trap();
+#endif
+}
+
+__device__ inline void await_count(const unsigned* counter, unsigned target) {
+#if __CUDA_ARCH__ >= 700
+  unsigned count;
+  do {
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+  } while (int(count - target) < 0);  // right across the counter's wrap-around
+#else
+  __trap();
+#endif
+}
+
+}  // namespace paddle_ops

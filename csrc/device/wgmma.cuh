@@ -1,0 +1,89 @@
+// Hopper's asynchronous matrix product, by the four warps of a warpgroup, from swizzled boxes in shared
+// memory. Only sm_90a has it; elsewhere these trap.
+#pragma once
+
+#include "device/ptx.cuh"
+#include "device/tile_shape.h"
+
+namespace paddle_ops {
+
+// Describes an operand whose groups of 8 rows, and whose boxes, follow each other. `place` is its address in
+// the block's own shared memory, in units of 16 bytes.
+__device__ inline uint64_t describe_boxes(uint32_t place) {
+  constexpr uint64_t kSwizzle128 = 1 << 30, kUnit = 16;
+  return (kSwizzle128 | 8 * kBoxRowBytes / kUnit) << 32 | uint32_t(kBoxBytes / kUnit << 16) + place;
+}
+
+__device__ inline uint32_t place_of(const void* shared) { return (shared_address(shared) & 0x3ffff) / 16; }
+
+__device__ inline void wgmma_begin() { PADDLE_OPS_SM90A_ASM("wgmma.fence.sync.aligned;" :: : "memory"); }
+__device__ inline void wgmma_commit() {
+  PADDLE_OPS_SM90A_ASM("wgmma.commit_group.sync.aligned;" :: : "memory");
+}
+
+// Waits for all but the last kPending commits.
+template <int kPending>
+__device__ void wgmma_await() {
+  PADDLE_OPS_SM90A_ASM("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// The instruction names every register. The descriptors come first, so that their numbers stay the same.
+#define PADDLE_OPS_NAMES_1                                                 \
+  "%2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17" \
+  ", %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33"
+#define PADDLE_OPS_NAMES_2                                                           \
+  PADDLE_OPS_NAMES_1                                                                 \
+  ", %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49" \
+  ", %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65"
+#define PADDLE_OPS_NAMES_3                                                           \
+  PADDLE_OPS_NAMES_2                                                                 \
+  ", %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81" \
+  ", %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97"
+#define PADDLE_OPS_NAMES_4                                                                         \
+  PADDLE_OPS_NAMES_3                                                                               \
+  ", %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113" \
+  ", %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129"
+#define PADDLE_OPS_FOUR(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
+#define PADDLE_OPS_BOX(i)                                                                     \
+  PADDLE_OPS_FOUR(i), PADDLE_OPS_FOUR(i + 1), PADDLE_OPS_FOUR(i + 2), PADDLE_OPS_FOUR(i + 3), \
+      PADDLE_OPS_FOUR(i + 4), PADDLE_OPS_FOUR(i + 5), PADDLE_OPS_FOUR(i + 6), PADDLE_OPS_FOUR(i + 7)
+#define PADDLE_OPS_SUMS_1 PADDLE_OPS_BOX(0)
+#define PADDLE_OPS_SUMS_2 PADDLE_OPS_SUMS_1, PADDLE_OPS_BOX(8)
+#define PADDLE_OPS_SUMS_3 PADDLE_OPS_SUMS_2, PADDLE_OPS_BOX(16)
+#define PADDLE_OPS_SUMS_4 PADDLE_OPS_SUMS_3, PADDLE_OPS_BOX(24)
+#define PADDLE_OPS_WGMMA(boxes, shape, type, transposes)                                            \
+  PADDLE_OPS_SM90A_ASM("wgmma.mma_async.sync.aligned.m64" shape ".f32." type "." type               \
+                       " {" PADDLE_OPS_NAMES_##boxes "}, %0, %1, 1, 1, 1" transposes ";" : "+l"(a), \
+                       "+l"(b), PADDLE_OPS_SUMS_##boxes)
+#define PADDLE_OPS_WGMMA_16_BITS(type, transposes)                              \
+  if constexpr (kTiles == 8) PADDLE_OPS_WGMMA(1, "n64k16", type, transposes);   \
+  if constexpr (kTiles == 16) PADDLE_OPS_WGMMA(2, "n128k16", type, transposes); \
+  if constexpr (kTiles == 24) PADDLE_OPS_WGMMA(3, "n192k16", type, transposes); \
+  if constexpr (kTiles == 32) PADDLE_OPS_WGMMA(4, "n256k16", type, transposes)
+
+// sums[64 x 8 kTiles] += a[64 x 32 bytes] @ b. Each warp has 16 rows, laid out as kTiles results of `mma`.
+// A row of b's boxes runs along the depth if kDepthMajor, or else along the result's columns.
+template <class T, bool kDepthMajor, int kTiles>
+__device__ void wgmma(float (&sums)[kTiles][4], uint64_t a, uint64_t b) {
+  if constexpr (std::is_same_v<T, float>) {
+    static_assert(kDepthMajor && kTiles == 24);
+    PADDLE_OPS_WGMMA(3, "n192k8", "tf32", "");
+  } else if constexpr (std::is_same_v<T, half> && kDepthMajor) {
+    PADDLE_OPS_WGMMA_16_BITS("f16", ", 0, 0");
+  } else if constexpr (std::is_same_v<T, half>) {
+    PADDLE_OPS_WGMMA_16_BITS("f16", ", 0, 1");
+  } else if constexpr (kDepthMajor) {
+    PADDLE_OPS_WGMMA_16_BITS("bf16", ", 0, 0");
+  } else {
+    PADDLE_OPS_WGMMA_16_BITS("bf16", ", 0, 1");
+  }
+}
+
+// Keeps the compiler from moving its own uses of the sums across a wait or a fence.
+template <int kTiles>
+__device__ void hold_in_place(float (&sums)[kTiles][4]) {
+#pragma unroll
+  for (int i = 0; i < kTiles; ++i) asm volatile("" : PADDLE_OPS_FOUR(i)::"memory");
+}
+
+}  // namespace paddle_ops

@@ -1,7 +1,0 @@
-#include "layer_norm/forward_rows.cuh"
-
-namespace paddle_ops::layer_norm {
-
-template void run_forward<double>(Context&, const ForwardParams&, const RowPlan&);
-
-}  // namespace paddle_ops::layer_norm

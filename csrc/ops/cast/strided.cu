@@ -1,0 +1,62 @@
+// The cast of a tensor with gaps or repeats, read in place. A thread finds one run along the innermost axis
+// and converts a few of its elements, spaced so that neighbouring threads stay side by side. Nothing
+// synchronises.
+#include "device/ptx.cuh"
+#include "ops/cast/convert.cuh"
+#include "ops/cast/plan.h"
+#include "runtime/launch.cuh"
+
+namespace paddle_ops::cast {
+namespace {
+
+struct Position {
+  int64_t input, output;  // offsets of the run
+  int64_t element;        // the thread's first in it
+};
+
+// Not inlined: its divisions would be most of each of the 132 kernels.
+__device__ __noinline__ Position locate(const Layout& layout, int64_t spacing) {
+  const int64_t thread = int64_t(blockIdx.x) * kThreads + threadIdx.x;
+  int64_t run = thread / spacing;
+  Position position{0, run * layout.sizes[0], thread - run * spacing};
+  for (int axis = 1; axis < layout.axes - 1; ++axis) {
+    position.input += run % layout.sizes[axis] * layout.strides[axis];
+    run /= layout.sizes[axis];
+  }
+  if (layout.axes > 1) position.input += run * layout.strides[layout.axes - 1];
+  return position;
+}
+
+template <class From, class To>
+__global__ void __launch_bounds__(kThreads) strided(Params params, PADDLE_OPS_IN_PLACE Layout layout) {
+  const int64_t length = layout.sizes[0], spacing = ceil_div(length, kInFlight);
+  const Position position = locate(layout, spacing);
+  await_previous_kernel();
+  if (position.output >= params.count) return;
+
+  const From* input = static_cast<const From*>(params.input) + position.input;
+  To* output = static_cast<To*>(params.output) + position.output;
+  From loaded[kInFlight];
+#pragma unroll
+  for (int i = 0; i < kInFlight; ++i)
+    loaded[i] = input[min(position.element + i * spacing, length - 1) * layout.strides[0]];
+#pragma unroll
+  for (int i = 0; i < kInFlight; ++i) {
+    const int64_t element = position.element + i * spacing;
+    if (element < length) output[element] = convert<To>(loaded[i], params.saturate_e4m3);
+  }
+}
+
+}  // namespace
+
+void run_strided(Context& context, const Params& params, const Layout& layout) {
+  const Plan plan = plan_strided(params, layout);
+  with_type(params.from, [&]<class From>() {
+    with_type(params.to, [&]<class To>() {
+      if constexpr (!std::is_same_v<From, To>)
+        launch(context, "cast_strided", strided<From, To>, plan.shape, params, layout);
+    });
+  });
+}
+
+}  // namespace paddle_ops::cast

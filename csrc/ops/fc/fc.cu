@@ -1,0 +1,103 @@
+#include "ops/fc/kernels.h"
+#include "ops/shared/column_sum.h"
+#include "ops/shared/repack.h"
+#include "runtime/gemm.h"
+
+namespace paddle_ops::fc {
+
+namespace {
+
+// result = a @ b + bias, for a contiguous result. The bias must join the sum before that is rounded, which
+// cuBLASLt's own epilogue does in 16 bits only for aligned operands. It could apply relu too, but some of its
+// kernels turn NaN into 0.
+void multiply_and_add(Context& context, const Problem& problem, const Matrix& a, const Matrix& b,
+                      const void* bias, void* result) {
+  const Matrix sums{result, a.rows, b.columns, b.columns};
+  GemmOptions options{problem.dtype, problem.allow_tf32};
+  const auto packed = [&](const Matrix& matrix) { return matrix.moves_in_packs(problem.dtype); };
+  const bool rounds_once = size_of(problem.dtype) > 2 || (packed(a) && packed(b) && packed(sums));
+  if (bias && a.columns > 0 && rounds_once) {
+    const Gemm gemm(context, a, b, sums,
+                    {.dtype = problem.dtype, .allow_tf32 = problem.allow_tf32, .bias = bias});
+    if (gemm.supported()) return gemm.run();
+  }
+  if (bias) {
+    Repacker repacker(context, problem.dtype);
+    repacker.repeat(bias, result, sums.rows, sums.columns);
+    repacker.run();
+    options.accumulate = true;
+  }
+  multiply(context, a, b, sums, options);
+}
+
+// The same, on copies padded with zeros where that pays.
+void multiply_padded(Context& context, const Problem& problem, const Matrix& a, const Matrix& b,
+                     const void* bias, void* result) {
+  if (!is_worth_padding(a.rows, a.columns, b.columns, problem.dtype, problem.allow_tf32))
+    return multiply_and_add(context, problem, a, b, bias, result);
+  const auto whole = [&](int64_t size, bool is_contiguous) {
+    return is_contiguous ? round_up(size, pack_width(problem.dtype, problem.dtype)) : size;
+  };
+  const int64_t m = whole(a.rows, a.transposed), k = whole(a.columns, !a.transposed || b.transposed),
+                n = whole(b.columns, true);
+  const ScratchScope scope(context);
+  Repacker before(context, problem.dtype), after(context, problem.dtype);
+  const Matrix padded_a = before.padded(a, m, k), padded_b = before.padded(b, k, n);
+  bias = before.resized(bias, {1, 1, b.columns}, {1, 1, n});
+  result = after.staged_for(result, {1, m, n}, {1, a.rows, b.columns});
+  before.run();
+  multiply_and_add(context, problem, padded_a, padded_b, bias, result);
+  after.run();
+}
+
+ForwardParams with_aligned_operands(Context& context, ForwardParams params) {
+  Repacker repacker(context, params.problem.dtype);
+  for (Matrix* matrix : {&params.problem.input, &params.problem.weight})
+    *matrix = repacker.padded(*matrix, matrix->rows, matrix->columns);
+  repacker.run();
+  return params;
+}
+
+}  // namespace
+
+void forward(Context& context, const ForwardParams& params) {
+  const Problem& problem = params.problem;
+  const Plan plan = plan_forward(problem, context.device, context.plan_rank);
+  switch (plan.strategy) {
+    case Strategy::Dots: return run_dots(context, params, plan);
+    case Strategy::FewRows:
+    case Strategy::FewColumns: return run_skinny(context, params, plan);
+    case Strategy::SplitTiles: return run_split_tiles(context, with_aligned_operands(context, params), plan);
+    case Strategy::PersistentTiles:
+      return run_persistent_tiles(context, with_aligned_operands(context, params), plan);
+    case Strategy::Gemm:
+      multiply_padded(context, problem, problem.input, problem.weight, params.bias,
+                      params.preactivation ? params.preactivation : params.output);
+      if (problem.activation != Activation::Identity) run_epilogue(context, params);
+  }
+}
+
+void backward(Context& context, const BackwardParams& params) {
+  const Problem& problem = params.problem;
+  const int64_t m = problem.rows(), n = problem.columns();
+  Matrix grad_sums{params.grad_output, m, n, n};
+  if (n > 0 && problem.activation != Activation::Identity) {
+    void* buffer = context.scratch(m * n * size_of(problem.dtype));
+    run_epilogue_backward(context, params, buffer);
+    grad_sums.data = buffer;
+  } else if (n > 0 && params.grad_bias) {
+    const FoldJob job{sum_columns(context, params.grad_output, m, n, problem.dtype), n, params.grad_bias};
+    fold(context, problem.dtype, {&job, 1});
+  }
+
+  if (params.grad_input)
+    multiply_padded(context, problem, grad_sums, problem.weight.t(), nullptr, params.grad_input);
+  if (!params.grad_weight) return;
+  if (params.grad_weight_transposed) {
+    multiply_padded(context, problem, grad_sums.t(), problem.input, nullptr, params.grad_weight);
+  } else {
+    multiply_padded(context, problem, problem.input.t(), grad_sums, nullptr, params.grad_weight);
+  }
+}
+
+}  // namespace paddle_ops::fc

@@ -1,0 +1,42 @@
+// The core's table of what needs CUDA.
+#include "api/core.h"
+#include "runtime/device_limits.h"
+#include "runtime/launch.cuh"
+
+namespace paddle_ops {
+namespace {
+
+bool is_capturing(cudaStream_t stream) {
+  cudaStreamCaptureStatus status;
+  check(cudaStreamIsCapturing(stream, &status), "stream query");
+  return status != cudaStreamCaptureStatusNone;
+}
+
+KernelFacts inspect(const void* kernel) {
+  const char* symbol;
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetName(&symbol, kernel), "kernel query");
+  check(cudaFuncGetAttributes(&attributes, kernel), "kernel query");
+  return {symbol, attributes.sharedSizeBytes};
+}
+
+}  // namespace
+}  // namespace paddle_ops
+
+using namespace paddle_ops;
+
+const Kernels paddle_ops_kernels{
+    .cast = cast::run,
+    .fc_forward = fc::forward,
+    .fc_backward = fc::backward,
+    .norm_forward = norm::forward,
+    .norm_backward = norm::backward,
+    .rnn_forward = rnn::forward,
+    .rnn_backward = rnn::backward,
+    .softmax_forward = softmax::forward,
+    .softmax_backward = softmax::backward,
+    .device_limits = device_limits,
+    .is_capturing = is_capturing,
+    .fill_bytes = fill_bytes,
+    .inspect = inspect,
+};

@@ -1,0 +1,121 @@
+// All three gradients of layer norm, for a thread that keeps its columns from row to row, so that dweight and
+// dbias accumulate in its registers.
+#pragma once
+
+#include "ops/norm/types.cuh"
+#include "rows/slice.cuh"
+
+namespace paddle_ops::norm {
+
+// Of some elements: the sums of g = dy * weight and of g * xhat.
+template <class Real>
+struct GradientSums {
+  std::array<Real, 2> sums;
+
+  __device__ static GradientSums empty() { return {}; }
+
+  template <class Group>
+  __device__ static GradientSums combine(const GradientSums& part, Group& group) {
+    return {group.sum(part.sums[0], part.sums[1])};
+  }
+};
+
+template <class In, class Parameter, class Out, class Slice, class Real = Accumulator<In>>
+class Gradients {
+ public:
+  __device__ Gradients(const BackwardParams& params, const Slice& slice)
+      : inverse_deviation_(params.problem), inverse_columns_(1 / Real(params.problem.columns)) {
+#pragma unroll
+    for (int part = 0; part < Slice::kParts; ++part) {
+      weights_[part] = slice.load_columns(static_cast<const Parameter*>(params.weight), part, 1);
+    }
+  }
+
+  // The thread's part of a row, as xhat and dy. Where it holds nothing, both are zero.
+  struct Row {
+    std::array<Values<In, Slice::kWidth>, Slice::kParts> normalized, dy;
+    Real inverse_deviation;
+  };
+
+  __device__ Row prepare(const Slice& slice, const typename Slice::Parts<In>& x,
+                         const typename Slice::Parts<Out>& dy, Real mean, Real variance) const {
+    Row row{widen(x), widen(dy), inverse_deviation_(variance)};
+    slice.for_each([&](int part, int e) {
+      row.normalized[part][e] =
+          (row.normalized[part][e] - mean) * (slice.holds(part, e) ? row.inverse_deviation : 0);
+    });
+    return row;
+  }
+
+  // The sums of the block's slice.
+  template <class Group>
+  __device__ GradientSums<Real> measure(const Row& row, Group& group) const {
+    return {group.sum(
+        Slice::sum([&](int part, int e) { return scaled(row, part, e); }),
+        Slice::sum([&](int part, int e) { return scaled(row, part, e) * row.normalized[part][e]; }))};
+  }
+
+  __device__ void accumulate(const Row& row) {
+    Slice::for_each([&](int part, int e) {
+      grad_weight_[part][e] += row.dy[part][e] * row.normalized[part][e];
+      grad_bias_[part][e] += row.dy[part][e];
+    });
+  }
+
+  __device__ void write(const Slice& slice, const Row& row, const GradientSums<Real>& whole,
+                        In* grad_input) const {
+    const Real mean_scaled = whole.sums[0] * inverse_columns_,
+               mean_projection = whole.sums[1] * inverse_columns_;
+#pragma unroll
+    for (int part = 0; part < Slice::kParts; ++part) {
+      Values<In, Slice::kWidth> dx;
+      for (int e = 0; e < Slice::kWidth; ++e) {
+        dx[e] = (scaled(row, part, e) - mean_scaled - row.normalized[part][e] * mean_projection) *
+                row.inverse_deviation;
+      }
+      slice.store(grad_input, part, dx);
+    }
+  }
+
+  // All of the above. `grad_input` may be null.
+  template <class Team>
+  __device__ void take(const Slice& slice, const Row& row, Team& team, In* grad_input) {
+    accumulate(row);
+    const auto whole = team.whole_row(measure(row, team), slice.row, slice.index);
+    if (grad_input && !team.only_measures()) write(slice, row, whole, grad_input);
+  }
+
+  // Writes the block's share of its team's two partial rows. Several rows of a block meet in shared memory.
+  __device__ void write_partial_rows(const Slice& slice, const RowPlan& plan, void* partials) const {
+    const int64_t columns = plan.matrix.columns;
+    Real* of_team = static_cast<Real*>(partials) + plan.by_slices.divide(blockIdx.x) * 2 * columns;
+    const auto store = [&](Real* both) {
+#pragma unroll
+      for (int part = 0; part < Slice::kParts; ++part) {
+        slice.store_columns(both, part, grad_weight_[part]);
+        slice.store_columns(both + columns, part, grad_bias_[part]);
+      }
+    };
+    if (plan.rows_per_block == 1) return store(of_team);
+
+    Real* staged = reinterpret_cast<Real*>(dynamic_shared());
+    const int span = 2 * columns;
+    __syncthreads();
+    store(staged + slice.row_in_block * span);
+    __syncthreads();
+    for (int at = threadIdx.x; at < span; at += blockDim.x)
+      of_team[at] = sum_strided(staged + at, plan.rows_per_block, span);
+  }
+
+ private:
+  __device__ Real scaled(const Row& row, int part, int e) const {
+    return row.dy[part][e] * widen(weights_[part])[e];
+  }
+
+  InverseDeviation<Real> inverse_deviation_;
+  Real inverse_columns_;
+  typename Slice::Parts<Parameter> weights_;
+  std::array<Real, Slice::kWidth> grad_weight_[Slice::kParts] = {}, grad_bias_[Slice::kParts] = {};
+};
+
+}  // namespace paddle_ops::norm

@@ -1,0 +1,7 @@
+#include "ops/norm/forward_rows.cuh"
+
+namespace paddle_ops::norm {
+
+template void run_forward<double>(Context&, const ForwardParams&, const RowPlan&);
+
+}  // namespace paddle_ops::norm

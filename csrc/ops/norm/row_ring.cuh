@@ -1,0 +1,113 @@
+// A thread's next rows of layer norm's backward pass, on their way through shared memory. Only the thread
+// itself touches its slots, so nothing synchronises. The statistics come this way too: a plain load would
+// return only after the copies ahead of it.
+#pragma once
+
+#include "ops/norm/gradients.cuh"
+
+namespace paddle_ops::norm {
+
+template <class In, class Out, class Slice, int kStageCount, class Real = Accumulator<In>>
+class RowRing {
+ public:
+  static constexpr PersistentThread kThread{Slice::kWidth, Slice::kPacks, Slice::kRagged};
+  static constexpr int kStages = kStageCount;
+
+  __device__ RowRing(const BackwardParams& params, const Slice& first, int64_t row_step)
+      : params_(params),
+        ahead_(first),
+        row_step_(row_step),
+        packs_(dynamic_shared() + threadIdx.x * kPackBytes),
+        scalars_(dynamic_shared() + 2 * Slice::kPacks * blockDim.x * kPackBytes +
+                 threadIdx.x * sizeof(Real)) {}
+
+  // Refills the current stage with the next row, and turns the ring: the oldest stage becomes current.
+  __device__ void fetch() {
+    if (ahead_.exists()) {
+      copy_element_async(scalar(stage_, kMean), static_cast<const Real*>(params_.mean) + ahead_.row);
+      copy_element_async(scalar(stage_, kVariance), static_cast<const Real*>(params_.variance) + ahead_.row);
+      fetch<In>(kInput, params_.input);
+      fetch<Out>(kGradOutput, params_.grad_output);
+    }
+    commit_copies();
+    ahead_.skip(row_step_);
+    stage_ = after(stage_);
+  }
+
+  // Waits for the current stage's row or the one after it, which `slice` is on, and prepares it.
+  template <bool kNext = false, class Gradients>
+  __device__ auto read(const Slice& slice, const Gradients& gradients) const {
+    const int stage = kNext ? after(stage_) : stage_;
+    await_copies<kStages - 1 - kNext>();
+    return gradients.prepare(slice, read<In>(stage, kInput, params_.input, slice),
+                             read<Out>(stage, kGradOutput, params_.grad_output, slice),
+                             slice.exists() ? *scalar(stage, kMean) : 0,
+                             slice.exists() ? *scalar(stage, kVariance) : 0);
+  }
+
+ private:
+  enum Tensor { kInput, kGradOutput };
+  enum Scalar { kMean, kVariance, kFirstEdge };
+
+  __device__ static int after(int stage) {
+    const int bytes = blockDim.x * kThread.stage_bytes();
+    return stage == (kStages - 1) * bytes ? 0 : stage + bytes;
+  }
+
+  template <class T>
+  __device__ void fetch(Tensor which, const void* data) {
+    const T* tensor = static_cast<const T*>(data);
+#pragma unroll
+    for (int part = 0; part < Slice::kPacks; ++part) {
+      if (ahead_.owns(part))
+        copy_async<Slice::kWidth * sizeof(T)>(pack<T>(stage_, which, part), ahead_.at(tensor, part));
+    }
+    for (int e = 0; Slice::kRagged && e < Slice::kEdges; ++e) {
+      if (!ahead_.owns(Slice::kPacks, e)) continue;
+      const T* element = ahead_.at(tensor, Slice::kPacks, e);
+      const int64_t count = params_.problem.rows * params_.problem.columns;
+      if (sizeof(T) == 2 && element == tensor + (count & -2)) {  // its word would reach past the tensor
+        *reinterpret_cast<T*>(edge(stage_, which, e)) = *element;
+      } else {
+        copy_element_async(edge(stage_, which, e), element);
+      }
+    }
+  }
+
+  template <class T>
+  __device__ typename Slice::Parts<T> read(int stage, Tensor which, const void* data,
+                                           const Slice& slice) const {
+    typename Slice::Parts<T> parts{};
+#pragma unroll
+    for (int part = 0; part < Slice::kPacks; ++part) {
+      if (slice.holds(part)) parts[part] = load_pack<Slice::kWidth>(pack<T>(stage, which, part));
+    }
+    for (int e = 0; Slice::kRagged && e < Slice::kEdges; ++e) {
+      const int upper =
+          sizeof(T) == 2 &&
+          reinterpret_cast<uintptr_t>(slice.at(static_cast<const T*>(data), Slice::kPacks, e)) & 2;
+      if (slice.holds(Slice::kPacks, e))
+        parts.back().set(e, reinterpret_cast<const T*>(edge(stage, which, e))[upper]);
+    }
+    return parts;
+  }
+
+  template <class T>
+  __device__ T* pack(int stage, Tensor which, int part) const {
+    return packs_.at<T>(stage + (which * Slice::kPacks + part) * blockDim.x * kPackBytes);
+  }
+  __device__ Real* scalar(int stage, int index) const {
+    return scalars_.at<Real>(stage + index * blockDim.x * sizeof(Real));
+  }
+  __device__ Real* edge(int stage, Tensor which, int e) const {
+    return scalar(stage, kFirstEdge + which * Slice::kEdges + e);
+  }
+
+  const BackwardParams& params_;
+  Slice ahead_;
+  int64_t row_step_;
+  PinnedShared packs_, scalars_;
+  int stage_ = 0;
+};
+
+}  // namespace paddle_ops::norm

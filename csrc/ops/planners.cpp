@@ -1,0 +1,116 @@
+// The core's table of planners.
+#include "api/core.h"
+#include "ops/cast/plan.h"
+#include "ops/fc/plan.h"
+#include "ops/norm/plan.h"
+#include "ops/rnn/plan.h"
+#include "ops/softmax/plan.h"
+#include "runtime/ranking.h"
+
+namespace paddle_ops {
+namespace {
+
+using Card = Planners::Card;
+
+PlanSummary summarise(const RowPlan& plan) {
+  constexpr const char* kNames[] = {"tile", "warp", "block", "cluster", "grid", "two_pass"};
+  return {{"strategy", kNames[int(plan.strategy)]},
+          {"shape", plan.shape},
+          {"width", plan.matrix.width},
+          {"packs", plan.packs},
+          {"lanes", plan.lanes},
+          {"slices", plan.slices},
+          {"slice_packs", plan.slice_packs},
+          {"rows_per_block", plan.rows_per_block},
+          {"tile_rows", plan.tile_rows}};
+}
+
+PlanSummary summarise(const softmax::ColumnPlan& plan) {
+  return {{"strategy", "columns"},
+          {"shape", plan.shape},
+          {"width", plan.width},
+          {"across", plan.across},
+          {"tiles", plan.tiles},
+          {"slices", plan.slices},
+          {"slice_length", plan.slice_length}};
+}
+
+PlanSummary summarise(const rnn::Plan& plan) {
+  constexpr const char* kNames[] = {"warp", "block", "cluster", "grid", "stepwise", "fused"};
+  return {{"strategy", kNames[int(plan.strategy)]},
+          {"shape", plan.shape},
+          {"tensor_cores", plan.tensor_cores},
+          {"words", plan.words},
+          {"width", plan.width},
+          {"units", plan.units},
+          {"blocks", plan.blocks},
+          {"slices", plan.slices},
+          {"columns", plan.columns},
+          {"jobs", plan.jobs},
+          {"first_owner", plan.first_owner},
+          {"microseconds", plan.microseconds}};
+}
+
+PlanSummary summarise(const fc::Plan& plan) {
+  constexpr const char* kNames[] = {"dots",        "few_rows",         "few_columns",
+                                    "split_tiles", "persistent_tiles", "gemm"};
+  return {{"strategy", kNames[int(plan.strategy)]},
+          {"shape", plan.shape},
+          {"tile_rows", plan.tile_rows},
+          {"tile_columns", plan.tile_columns},
+          {"row_tiles", plan.row_tiles},
+          {"column_tiles", plan.column_tiles},
+          {"splits", plan.splits},
+          {"steps", plan.steps},
+          {"depth_warps", plan.depth_warps},
+          {"lanes", plan.lanes},
+          {"stages", plan.stages},
+          {"microseconds", plan.microseconds}};
+}
+
+template <class Plan>
+std::vector<PlanSummary> summarise(const std::vector<Plan>& plans) {
+  std::vector<PlanSummary> summaries;
+  for (const Plan& plan : fastest_first(plans)) summaries.push_back(summarise(plan));
+  return summaries;
+}
+
+PlanSummary plan_cast(const cast::Params& params) {
+  const cast::Plan plan = cast::plan_flat(params);
+  return {{"shape", plan.shape}, {"packs", plan.packs}};
+}
+
+PlanSummary plan_norm(const norm::Problem& problem, bool backward, Card card) {
+  return summarise(backward ? norm::plan_backward(problem, card) : norm::plan_forward(problem, card));
+}
+
+PlanSummary plan_softmax(const softmax::Problem& problem, bool backward, Card card) {
+  return softmax::suits_rows(problem, backward) ? summarise(softmax::plan_rows(problem, backward, card))
+                                                : summarise(softmax::plan_columns(problem, card));
+}
+
+std::vector<PlanSummary> plan_fc(const fc::Problem& problem, Card card) {
+  return summarise(fc::list_plans(problem, card));
+}
+
+std::vector<PlanSummary> plan_rnn(const rnn::Layer& layer, bool backward, Card card) {
+  return summarise(rnn::list_plans(rnn::problem_of(layer, backward), card));
+}
+
+}  // namespace
+}  // namespace paddle_ops
+
+using namespace paddle_ops;
+
+const int paddle_ops_api_version = kApiVersion;
+
+const Planners paddle_ops_planners{
+    .cast = plan_cast,
+    .norm = plan_norm,
+    .softmax = plan_softmax,
+    .fc = plan_fc,
+    .rnn = plan_rnn,
+    .row_static_shared_bytes = kRowStaticSharedBytes,
+    .fc_static_shared_bytes = fc::kStaticSharedBytes,
+    .rnn_static_shared_bytes = rnn::kStaticSharedBytes,
+};

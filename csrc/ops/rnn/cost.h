@@ -1,0 +1,19 @@
+#pragma once
+
+#include "ops/rnn/plan.h"
+
+namespace paddle_ops::rnn {
+
+inline int teams_at_one_per_sm(const Plan& plan, const DeviceLimits& device) {
+  return plan.strategy == Strategy::Cluster ? device.resident_clusters[plan.blocks]
+                                            : device.sm_count / plan.blocks;
+}
+
+// The time that a plan takes, if `resident_teams` teams run at once.
+float estimate_microseconds(const Plan& plan, int64_t resident_teams, const Problem& problem,
+                            const DeviceLimits& device);
+
+// For one step of a few sequences.
+bool dots_beat_tiles(const Layer& layer, bool has_wgmma, const DeviceLimits& device);
+
+}  // namespace paddle_ops::rnn

@@ -1,0 +1,223 @@
+// The GEMMs around the recurrence: every step's input is projected before it, and the gradients of the
+// input and the parameters are formed after it.
+#include <vector>
+
+#include "ops/rnn/recurrence.h"
+#include "ops/shared/column_sum.h"
+#include "ops/shared/repack.h"
+#include "ops/shared/transpose.h"
+#include "runtime/gemm.h"
+#include "runtime/launch.cuh"
+
+namespace paddle_ops::rnn {
+namespace {
+
+// Some of the H-wide blocks in one direction of a [rows, D, blocks, H] array.
+Matrix blocks_of(const Layer& layer, const void* data, int blocks, int direction, int first, int count) {
+  const int64_t hidden = layer.hidden;
+  return {advance(data, layer.dtype, (direction * blocks + first) * hidden), layer.sequences.rows,
+          count * hidden, layer.directions * blocks * hidden};
+}
+
+Plan plan_for(const Context& context, const Layer& layer, bool backward) {
+  return plan_recurrence(layer, backward, context.device, context.plan_rank);
+}
+
+Matrix input_of(const Layer& layer) {
+  return {layer.input, layer.sequences.rows, layer.input_size, layer.input_size};
+}
+
+Matrix weight_ih_of(const Layer& layer, int direction) {
+  return {layer.parameters[direction].weight_ih, 3 * layer.hidden, layer.input_size, layer.input_size};
+}
+
+// Scratch for a [rows, D, blocks, H] array of which the recurrence writes the rows within a length.
+void* allocate_rows(Context& context, const Layer& layer, int blocks, bool zero_the_rest) {
+  const size_t bytes = layer.sequences.rows * layer.directions * blocks * layer.hidden * size_of(layer.dtype);
+  void* data = context.scratch(bytes);
+  if (zero_the_rest && (layer.sequences.lengths || layer.sequences.batch == 0))
+    fill_bytes(context, data, bytes, 0);
+  return data;
+}
+
+void project(Context& context, const Layer& layer, void* projected, int blocks) {
+  if (suits_narrow_projection(layer)) return run_narrow_projection(context, layer, projected, blocks);
+  for (int d = 0; d < layer.directions; ++d) {
+    multiply(context, input_of(layer), weight_ih_of(layer, d).t(),
+             blocks_of(layer, projected, blocks, d, 0, 3), {layer.dtype, layer.allow_tf32});
+  }
+}
+
+// TF32 GEMMs want their right operand's columns contiguous. Small layers would feel only the copy's launch.
+bool gains_from_column_major(const Layer& layer, const Matrix& right) {
+  // A weight's copy saves 6% of a training step at H = 512 and B = 1024.
+  constexpr int64_t kMinRows = 8192, kMinColumns = 256;
+  return layer.dtype == DType::Float32 && layer.allow_tf32 && layer.sequences.rows >= kMinRows &&
+         right.columns >= kMinColumns;
+}
+
+// The right operands of `reduce_rows`. They are as long as the input, so each copy replaces the one before.
+class RowOperands {
+ public:
+  RowOperands(Context& context, const Layer& layer) : context_(context), layer_(layer) {}
+
+  Matrix prepare(const Matrix& right) {
+    // Hopper's wgmma reads TF32 in no other layout. The copies save 7 to 9% of a training step at
+    // H = 1024, and cost 2% at 384.
+    constexpr int kMinHidden = 512;
+    const bool pays = context_.device.capability == kClusterCapability && layer_.hidden >= kMinHidden;
+    if (!pays || !gains_from_column_major(layer_, right)) return right;
+    const int64_t widest = std::max<int64_t>(layer_.hidden, layer_.projected ? 0 : layer_.input_size);
+    if (!room_) room_ = context_.scratch(column_major_bytes(right.rows, widest, layer_.dtype));
+    return to_column_major(context_, layer_.dtype, right, room_);
+  }
+
+ private:
+  Context& context_;
+  const Layer& layer_;
+  void* room_ = nullptr;
+};
+
+// result = a^T @ b. A small result over many rows would keep few SMs busy, so the rows are cut into a batch
+// of GEMMs, and `folds` gets the job of adding those.
+void reduce_rows(Context& context, const Layer& layer, Matrix a, Matrix b, void* result,
+                 std::vector<FoldJob>& folds) {
+  constexpr int kTile = 128, kMinRowsPerPart = 512;
+  const int64_t rows = a.rows, size = a.columns * b.columns;
+  if (size == 0) return;
+  const int64_t tiles = ceil_div(a.columns, kTile) * ceil_div(b.columns, kTile);
+  const int64_t wanted_parts = std::min(rows / kMinRowsPerPart, context.device.sm_count / tiles);
+  GemmOptions options{layer.dtype, layer.allow_tf32};
+  // The parts' sums are float32, which cuBLAS forms from bfloat16 only where the tensor cores take it.
+  const bool can_widen = layer.dtype != DType::BFloat16 || context.device.capability >= kMmaCapability;
+  if (wanted_parts < 4 || !can_widen)
+    return multiply(context, a.t(), b, {result, a.columns, b.columns, b.columns}, options);
+
+  const int64_t part_rows =
+      round_up(ceil_div(rows, wanted_parts), b.transposed ? size_multiple(layer.dtype) : 1);
+  const int64_t whole_parts = rows / part_rows;
+  const int64_t parts = ceil_div(rows, part_rows);
+  const DType real = accumulator_of(layer.dtype);
+  void* partials = context.scratch(parts * size * size_of(real));
+  const auto run = [&](int64_t first_part, int batches, int64_t count) {
+    const auto part_of = [&](const Matrix& matrix) {
+      const int64_t apart = part_rows * (matrix.transposed ? 1 : matrix.stride);
+      return Matrix{advance(matrix.data, layer.dtype, first_part * apart),
+                    count,
+                    matrix.columns,
+                    matrix.stride,
+                    matrix.transposed,
+                    apart};
+    };
+    options.wide_result = true;
+    options.batches = batches;
+    const Matrix sums{
+        advance(partials, real, first_part * size), a.columns, b.columns, b.columns, false, size};
+    multiply(context, part_of(a).t(), part_of(b), sums, options);
+  };
+  run(0, whole_parts, part_rows);
+  if (parts > whole_parts) run(whole_parts, 1, rows - whole_parts * part_rows);
+  folds.push_back({{partials, parts, size}, size, result});
+}
+
+void form_parameter_gradients(Context& context, const BackwardRecurrence& params) {
+  const Layer& layer = params.layer;
+  const int64_t hidden = layer.hidden;
+  const int candidate = 2, recurrent = layer.cell.reset_after ? 3 : candidate;
+  static_assert(kMaxDirections * (3 + 3) <= kMaxFoldJobs,
+                "three parts of the weights, and three of the biases");
+  std::vector<FoldJob> folds;
+  PartialRows column_sums{};
+  RowOperands operands(context, layer);
+
+  for (int d = 0; d < layer.directions; ++d) {
+    const Parameters<void*>& grads = params.grads[d];
+    const auto gates = [&](int first, int count) {
+      return blocks_of(layer, params.grad_gates, kSavedGates, d, first, count);
+    };
+    if (grads.weight_ih)
+      reduce_rows(context, layer, gates(0, 3), operands.prepare(input_of(layer)), grads.weight_ih, folds);
+    if (grads.weight_hh) {
+      const Matrix previous = operands.prepare(blocks_of(layer, params.previous_states, 1, d, 0, 1));
+      reduce_rows(context, layer, gates(0, 2), previous, grads.weight_hh, folds);
+      reduce_rows(context, layer, gates(recurrent, 1),
+                  layer.cell.reset_after ? previous : operands.prepare(gates(3, 1)),
+                  advance(grads.weight_hh, layer.dtype, 2 * hidden * hidden), folds);
+    }
+
+    if ((grads.bias_ih || grads.bias_hh) && !column_sums.data) {
+      column_sums = sum_columns(context, params.grad_gates, layer.sequences.rows,
+                                layer.directions * kSavedGates * hidden, layer.dtype);
+    }
+    const auto fold_bias = [&](void* bias, int first, int count, int from) {
+      if (!bias) return;
+      PartialRows sums = column_sums;
+      sums.data = advance(sums.data, accumulator_of(layer.dtype), (d * kSavedGates + from) * hidden);
+      folds.push_back({sums, count * hidden, advance(bias, layer.dtype, first * hidden)});
+    };
+    fold_bias(grads.bias_ih, 0, 3, 0);
+    fold_bias(grads.bias_hh, 0, 2, 0);
+    fold_bias(grads.bias_hh, candidate, 1, recurrent);
+  }
+  fold(context, layer.dtype, folds);
+}
+
+void form_input_gradient(Context& context, const BackwardRecurrence& params) {
+  const Layer& layer = params.layer;
+  const int64_t rows = layer.sequences.rows;
+  if (layer.projected) {
+    Repacker repacker(context, layer.dtype);
+    repacker.resize(params.grad_gates, {rows, kSavedGates, layer.hidden}, params.grad_input,
+                    {rows, 3, layer.hidden});
+    return repacker.run();
+  }
+  for (int d = 0; d < layer.directions; ++d) {
+    const ScratchScope scope(context);
+    const Matrix weight = as_right_operand(context, layer, weight_ih_of(layer, d));
+    multiply(context, blocks_of(layer, params.grad_gates, kSavedGates, d, 0, 3), weight,
+             {params.grad_input, rows, layer.input_size, layer.input_size},
+             {.dtype = layer.dtype, .allow_tf32 = layer.allow_tf32, .accumulate = d > 0});
+  }
+}
+
+}  // namespace
+
+Matrix as_right_operand(Context& context, const Layer& layer, const Matrix& weight) {
+  if (!gains_from_column_major(layer, weight)) return weight;
+  void* room = context.scratch(column_major_bytes(weight.rows, weight.columns, layer.dtype));
+  return to_column_major(context, layer.dtype, weight, room);
+}
+
+void forward_aligned(Context& context, const ForwardParams& params) {
+  const Layer& layer = params.layer;
+  const Plan plan = plan_for(context, layer, false);
+  if (plan.strategy == Strategy::Fused) return run_wgmma_steps(context, params);
+  ForwardRecurrence recurrence{params, layer.input, 3};
+  if (!layer.projected) {
+    // In training the gates overwrite their own projections.
+    void* projected = params.gates ? params.gates : allocate_rows(context, layer, 3, false);
+    recurrence.projected = projected;
+    recurrence.projected_gates = params.gates ? kSavedGates : 3;
+    project(context, layer, projected, recurrence.projected_gates);
+  }
+  if (layer.sequences.lengths) {
+    fill_bytes(context, params.output,
+               layer.sequences.rows * layer.directions * layer.hidden * size_of(layer.dtype), 0);
+  }
+  run_recurrence(context, recurrence, plan);
+}
+
+void backward_aligned(Context& context, const BackwardParams& params) {
+  const Layer& layer = params.layer;
+  // The thread that reads a step's gates is the one that writes their gradients, so one array can hold both.
+  // Rows past a length would keep what they hold, and must be zero.
+  void* grad_gates = params.may_overwrite_gates && !layer.sequences.lengths
+                         ? const_cast<void*>(params.gates)
+                         : allocate_rows(context, layer, kSavedGates, true);
+  const BackwardRecurrence recurrence{params, grad_gates, allocate_rows(context, layer, 1, true)};
+  if (layer.sequences.batch > 0) run_recurrence(context, recurrence, plan_for(context, layer, true));
+  if (params.grad_input) form_input_gradient(context, recurrence);
+  form_parameter_gradients(context, recurrence);
+}
+
+}  // namespace paddle_ops::rnn

@@ -1,0 +1,201 @@
+// The recurrent weights, spread over the registers of a team of blocks.
+//
+// There are two roles. An owner computes the gates of kWidth units of one sequence, and sends its values to
+// each block of the team. A Product multiplies what the block received. Where the block has room they are
+// different warps, so that the owners' loads and stores overlap the product; otherwise threads play both.
+//
+// A block barrier separates the product from the owners' reading of its partial sums. The exchange is the
+// other synchronisation: a block barrier, the cluster's mailboxes, or a counter in L2. Another block can be
+// one exchange ahead and no more, so whatever it writes to has two copies.
+#pragma once
+
+#include "ops/rnn/matrix/products.cuh"
+
+namespace paddle_ops::rnn {
+
+// A cooperative team's part of the scratch memory, zeroed before the launch: a counter on a line of its own,
+// then the two copies of the operands.
+constexpr int kCounterBytes = 128;
+constexpr int64_t exchange_bytes(const Plan& plan) {
+  return kCounterBytes + round_up(2 * plan.operand_bytes, kCounterBytes);
+}
+
+template <class T, class Product, int kUnitsPerThread, bool kBackward>
+class TeamMatrix {
+ public:
+  static constexpr int kWidth = kUnitsPerThread, kThreads = max_team_threads(Product::kWeightWords, kWidth),
+                       kBlocksPerSm = 1;
+  static constexpr bool kIsTeam = true;
+  static constexpr RingShape kRing = ring_shape(false, kWidth, sizeof(T), kBackward);
+  using Units = std::array<float, kWidth>;
+  using Sums = std::array<Units, kBackward ? 1 : 3>;
+
+  __device__ TeamMatrix(const Plan& plan, int hidden, char* exchange)
+      : plan_(plan),
+        product_(plan),
+        in_owner_warp_(threadIdx.x - plan.first_owner < plan.owners),
+        column_(in_owner_warp_ ? owner() / (plan.units / kWidth) : plan.columns),
+        first_unit_(blockIdx.x % plan.blocks * plan.units),
+        unit_(first_unit_ + unsigned(owner()) % (plan.units / kWidth) * kWidth),
+        is_owner_(column_ < plan.columns && unit_ < hidden),
+        is_signaller_(threadIdx.x == (plan.first_owner > 0 ? 0 : blockDim.x - 1)),
+        vector_bytes_(plan.columns * hidden * sizeof(typename Product::Operand)),
+        operand_offset_(pin(operand_offset())),
+        operands_(dynamic_shared()),
+        partials_(dynamic_shared() + plan.partials_at + min(column_, plan.columns - 1) * plan.partial_stride +
+                  (unit_ - first_unit_) * kSums * sizeof(float)),
+        mailboxes_(mailboxes()),
+        exchange_(exchange + blockIdx.x / plan.blocks * exchange_bytes(plan)) {
+    // Nobody writes the padding of the operands and of the slices, which must add nothing.
+    for (int at = threadIdx.x * kPackBytes; at < plan.ring_at; at += blockDim.x * kPackBytes) {
+      *reinterpret_cast<uint4*>(dynamic_shared() + at) = {};
+    }
+    if (plan.strategy != Strategy::Cluster) {
+      __syncthreads();
+      return;
+    }
+    Mailbox::open_all(mailboxes(), 2, plan.owners + 1);
+    cluster_sync();
+  }
+
+  __device__ bool in_owner_warp() const { return in_owner_warp_; }
+  __device__ int owner() const { return threadIdx.x - plan_.first_owner; }
+  __device__ int column() const { return column_; }
+  __device__ int unit() const { return unit_; }
+
+  __device__ void load(const Gates& gates, const T* weight) { product_.load(gates, weight, first_unit_); }
+
+  // They wait in shared memory, as the slice before the first.
+  __device__ void set_biases(const Sums& biases) {
+    float* slice = partials_.at<float>(-plan_.partial_slice_stride);
+    for (int sum = 0; sum < kSums; ++sum) {
+      for (int e = 0; e < kWidth; ++e) slice[position(sum, e)] = biases[sum][e];
+    }
+  }
+
+  // Work between `send` and `multiply` hides behind the exchange.
+  template <size_t kVectors>
+  __device__ void send(Strategy strategy, const std::array<Units, kVectors>& vectors) {
+    using Operand = Pack<typename Product::Operand, kWidth>;
+    Operand operands[kVectors];
+    for (int v = 0; v < kVectors; ++v) operands[v] = Product::to_operand(vectors[v]);
+    const auto store_to = [&](char* buffer) {
+      for (int v = 0; v < kVectors; ++v) {
+        if (is_owner_)
+          *reinterpret_cast<Operand*>(buffer + operand_offset_ + v * Product::kSliceBytes) = operands[v];
+      }
+    };
+
+    if (strategy == Strategy::Cluster) {
+      const auto send_to = [&](int rank) {
+        char* slot = operands_.at<char>(copy() + operand_offset_);
+        for (int v = 0; v < kVectors; ++v) mailbox().send(rank, slot + v * Product::kSliceBytes, operands[v]);
+      };
+      if (is_owner_) {
+        // Four to a branch: a send cannot be predicated.
+        int rank = 0;
+#pragma unroll 1
+        for (; rank + 4 <= plan_.blocks; rank += 4) {
+          for (int i = 0; i < 4; ++i) send_to(rank + i);
+        }
+#pragma unroll 1
+        for (; rank < plan_.blocks; ++rank) send_to(rank);
+      }
+      // This says that the partial sums have been read. So do the sends, but racecheck cannot see that.
+      if (in_owner_warp_) mailbox().arrive();
+      if (is_signaller_) mailbox().expect(kVectors * vector_bytes_);
+    } else if (strategy == Strategy::Block) {
+      store_to(operands_.at<char>());
+      __syncthreads();
+    } else {
+      store_to(exchange_ + kCounterBytes + copy());
+      __syncthreads();
+      if (is_signaller_) count_arrival(counter());
+    }
+  }
+
+  // Multiplies what was last sent by the weights of kCount gates from kFirst.
+  template <int kFirst, int kCount>
+  __device__ void multiply(Strategy strategy) {
+    if (strategy == Strategy::Cluster) mailbox().receive_from_cluster(exchanges_ / 2);
+    if (strategy == Strategy::Grid) fetch_from_l2();
+    product_.template multiply<kFirst, kCount>(plan_, strategy == Strategy::Cluster ? copy() : 0);
+    ++exchanges_;
+    __syncthreads();
+  }
+
+  // In an owner warp, the results of the last `multiply`, by gate.
+  __device__ Sums sums() const {
+    constexpr int kAtOnce = slices_at_once(kWidth);
+    std::array<float, kSums * kWidth> totals{};
+    const auto slice_at = [&](int slice) {
+      decltype(totals) parts;
+      for (int i = 0; i < kSums * kWidth; i += kWidth) {
+        const Units values = load_values<kWidth>(partials_.at<float>(slice * plan_.partial_slice_stride) + i);
+        for (int e = 0; e < kWidth; ++e) parts[i + e] = values[e];
+      }
+      return parts;
+    };
+    if constexpr (!kBackward) totals = slice_at(-1);
+    int first = 0;
+#pragma unroll 1
+    do {
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) totals = totals + slice_at(first + i);
+    } while ((first += kAtOnce) < plan_.slices);
+
+    Sums sums;
+    for (int sum = 0; sum < kSums; ++sum) {
+      for (int e = 0; e < kWidth; ++e) sums[sum][e] = totals[position(sum, e)];
+    }
+    return sums;
+  }
+
+ private:
+  static constexpr int kSums = kBackward ? 1 : 3;
+
+  // Of one unit's sum among an owner's partial sums.
+  __device__ static int position(int sum, int e) {
+    return (e / Product::kGroup * kSums + sum) * Product::kGroup + e % Product::kGroup;
+  }
+
+  __device__ int operand_offset() const {
+    const int byte = unit_ * sizeof(typename Product::Operand), slice = byte / Product::kSliceBytes;
+    return column_ * plan_.operand_stride + byte + slice * (kBackward ? 2 : 0) * Product::kSliceBytes;
+  }
+
+  __device__ static Mailbox* mailboxes() {
+    __shared__ Mailbox both[2];
+    return both;
+  }
+
+  __device__ int copy() const { return exchanges_ % 2 * plan_.operand_bytes; }
+  __device__ Mailbox& mailbox() const { return mailboxes_.at<Mailbox>()[exchanges_ % 2]; }
+  __device__ unsigned* counter() const { return reinterpret_cast<unsigned*>(exchange_); }
+
+  __device__ void fetch_from_l2() {
+    if (is_signaller_) await_count(counter(), (exchanges_ + 1) * plan_.blocks);
+    __syncthreads();
+    const char* source = exchange_ + kCounterBytes + copy();
+#pragma unroll 1
+    for (int at = threadIdx.x * kPackBytes; at < plan_.operand_bytes; at += blockDim.x * kPackBytes) {
+      copy_async<kPackBytes>(operands_.at<char>(at), source + at);
+    }
+    commit_copies();
+    await_copies<0>();
+    __syncthreads();
+  }
+
+  const Plan& plan_;
+  Product product_;
+  bool in_owner_warp_;
+  int column_, first_unit_, unit_;
+  bool is_owner_, is_signaller_;
+  int vector_bytes_;  // that a block receives
+  int operand_offset_;
+  PinnedShared operands_, partials_, mailboxes_;
+  char* exchange_;
+  unsigned exchanges_ = 0;
+};
+
+}  // namespace paddle_ops::rnn

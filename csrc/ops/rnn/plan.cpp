@@ -1,0 +1,192 @@
+#include "ops/rnn/plan.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "ops/rnn/cost.h"
+#include "runtime/memo.h"
+#include "runtime/ranking.h"
+
+namespace paddle_ops::rnn {
+namespace {
+
+// Paddings that keep the lanes of an MMA in different banks: in bytes, and in units.
+constexpr int kOperandPadding = 64, kPartialPadding = 4;
+
+bool can_fuse(const Problem& problem, const DeviceLimits& device) {
+  const int multiple = size_multiple(problem.dtype);
+  return device.has_wgmma() && uses_tensor_cores(problem.dtype, problem.allow_tf32, device) &&
+         problem.reset_after && !problem.backward && problem.fusable_input_size > 0 &&
+         problem.fusable_input_size % multiple == 0 && problem.hidden % multiple == 0 &&
+         std::max(problem.rows, problem.fusable_input_size) < kMaxTensorMapSize;
+}
+
+class Planner {
+ public:
+  Planner(const Problem& problem, const DeviceLimits& device) : problem_(problem), device_(device) {}
+
+  std::vector<Plan> list() && {
+    add({Strategy::Stepwise}, 1);
+    if (can_fuse(problem_, device_)) add({Strategy::Fused}, 1);
+    const bool rows_fit_32_bits = problem_.rows * problem_.directions < 1 << 30;
+    if (device_.capability >= kPersistentCapability && problem_.dtype != DType::Float64 && rows_fit_32_bits) {
+      if (problem_.hidden <= kMaxWarpStrategyUnits) add_warp();
+      const bool is_float = problem_.dtype == DType::Float32;
+      const bool tensor_cores = uses_tensor_cores(problem_.dtype, problem_.allow_tf32, device_);
+      for (int words : {kLightWords, kHeavyWords}) {
+        if (tensor_cores) add_teams({.tensor_cores = true, .words = words, .width = 2});
+        if (tensor_cores) add_teams({.tensor_cores = true, .words = words, .width = 4});
+        if (is_float || !tensor_cores) add_teams({.words = words, .width = 1});
+        if (is_float) add_teams({.words = words, .width = 4});
+      }
+    }
+    return std::move(plans_);
+  }
+
+ private:
+  void add(Plan plan, int64_t resident_teams) {
+    plan.microseconds = estimate_microseconds(plan, resident_teams, problem_, device_);
+    plans_.push_back(plan);
+  }
+
+  int ring_bytes_per_thread(const Plan& plan) const {
+    return ring_shape(plan.strategy == Strategy::Warp, plan.width, size_of(problem_.dtype), problem_.backward)
+        .thread_bytes();
+  }
+
+  void add_warp() {
+    Plan plan{.strategy = Strategy::Warp,
+              .width = 1,
+              .units = int(next_power_of_two(problem_.hidden)),
+              .blocks = 1};
+    plan.columns = kWarpStrategyThreads / plan.units;
+    plan.jobs = ceil_div(problem_.batch, plan.columns) * problem_.directions;
+    plan.ring_at = 3 * kWarpStrategyThreads * sizeof(float);
+    plan.shape = {.grid = plan.jobs,
+                  .block = kWarpStrategyThreads,
+                  .shared_bytes = plan.ring_at + kWarpStrategyThreads * ring_bytes_per_thread(plan)};
+    add(plan, device_.sm_count * warp_blocks_per_sm(plan.units));
+  }
+
+  // Every way to cut the hidden units among blocks, for one kernel.
+  void add_teams(Plan plan) {
+    const int operand_size = plan.tensor_cores ? size_of(problem_.dtype) : sizeof(float);
+    const int slice = slice_bytes(plan.tensor_cores, plan.words);
+    const int unit_step = plan.tensor_cores ? 16 : 8, threads_per_unit = plan.tensor_cores ? 2 : 1;
+    plan.slices = ceil_div(int64_t(problem_.hidden) * operand_size, slice);
+    plan.operand_stride =
+        plan.slices * (problem_.backward ? 3 : 1) * slice + (plan.tensor_cores ? kOperandPadding : 0);
+
+    for (plan.units = unit_step; plan.units < problem_.hidden + unit_step; plan.units += unit_step) {
+      const int product_threads = plan.units * threads_per_unit * plan.slices;
+      if (product_threads > max_team_threads(plan.words, plan.width)) break;
+      const int blocks = ceil_div(problem_.hidden, plan.units);
+      if (std::exchange(plan.blocks, blocks) == blocks) continue;  // more units, but no fewer blocks
+
+      plan.partial_stride = (problem_.backward ? 1 : 3) * (plan.units + kPartialPadding) * sizeof(float);
+      if (blocks > 1 && blocks <= device_.sm_count) add_team(plan, Strategy::Grid, product_threads, 1);
+      for (int per_sm = 1; per_sm <= 4 && blocks <= device_.max_cluster(); ++per_sm) {
+        add_team(plan, blocks == 1 ? Strategy::Block : Strategy::Cluster, product_threads, per_sm);
+      }
+    }
+  }
+
+  // The narrowest tiles that take no more waves than the widest would.
+  void add_team(Plan plan, Strategy strategy, int product_threads, int blocks_per_sm) {
+    plan.strategy = strategy;
+    const int threads = max_team_threads(plan.words, plan.width) / blocks_per_sm / kWarpSize * kWarpSize,
+              threads_per_column = plan.units / plan.width;
+    const int copies = strategy == Strategy::Cluster ? 2 : 1, bias_slices = problem_.backward ? 0 : 1;
+    const int slices = round_up(plan.slices, slices_at_once(plan.width));
+    const int column_bytes = copies * plan.operand_stride + (bias_slices + slices) * plan.partial_stride +
+                             threads_per_column * ring_bytes_per_thread(plan);
+    const int shared = device_.shared_per_block / blocks_per_sm - kStaticSharedBytes -
+                       kWarpSize * ring_bytes_per_thread(plan);
+    const int widest = std::min(threads / threads_per_column, shared / column_bytes);
+    const int teams = teams_at_one_per_sm(plan, device_);
+    const int64_t resident = teams * blocks_per_sm, directions = problem_.directions;
+    if (product_threads > threads || widest <= 0 || resident == 0) return;
+    if (problem_.batch * directions <= resident - teams) return;  // fewer blocks an SM suffice
+
+    const int64_t waves = ceil_div(ceil_div(problem_.batch, widest) * directions, resident);
+    plan.columns = ceil_div(problem_.batch, waves * resident / directions);
+    plan.jobs = ceil_div(problem_.batch, plan.columns) * directions;
+    plan.operand_bytes = plan.columns * plan.operand_stride;
+    plan.partial_slice_stride = plan.columns * plan.partial_stride;
+    plan.partials_at = copies * plan.operand_bytes + bias_slices * plan.partial_slice_stride;
+    plan.ring_at = plan.partials_at + slices * plan.partial_slice_stride;
+    plan.owners = round_up(plan.columns * threads_per_column, kWarpSize);
+    product_threads = round_up(product_threads, kWarpSize);
+    plan.first_owner = product_threads + plan.owners <= threads ? product_threads : 0;
+    plan.shape = {
+        .grid = (strategy == Strategy::Grid ? std::min(plan.jobs, resident) : plan.jobs) * plan.blocks,
+        .block = std::max(product_threads, plan.first_owner + plan.owners),
+        .cluster = strategy == Strategy::Cluster ? plan.blocks : 1,
+        .shared_bytes = plan.ring_at + plan.owners * ring_bytes_per_thread(plan),
+        .cooperative = strategy == Strategy::Grid};
+    add(plan, resident);
+  }
+
+  const Problem& problem_;
+  const DeviceLimits& device_;
+  std::vector<Plan> plans_;
+};
+
+}  // namespace
+
+Problem problem_of(const Layer& layer, bool backward) {
+  const Sequences& sequences = layer.sequences;
+  const bool fusable = !layer.projected && (!sequences.lengths || sequences.steps == 1);
+  return {layer.dtype,
+          layer.allow_tf32,
+          layer.cell.reset_after,
+          backward,
+          sequences.steps,
+          sequences.batch,
+          sequences.rows,
+          layer.hidden,
+          layer.directions,
+          fusable ? layer.input_size : 0};
+}
+
+std::vector<Plan> list_plans(const Problem& problem, const DeviceLimits& device) {
+  return Planner(problem, device).list();
+}
+
+Plan plan_recurrence(const Layer& layer, bool backward, const DeviceLimits& device, int rank) {
+  const Problem problem = problem_of(layer, backward);
+  return remembered(
+      {int(problem.dtype), problem.allow_tf32, problem.reset_after, backward, problem.steps, problem.batch,
+       problem.rows, problem.hidden, problem.directions, problem.fusable_input_size, rank, device.key()},
+      [&] { return choose_plan(list_plans(problem, device), rank); });
+}
+
+bool uses_tensor_cores(DType dtype, bool allow_tf32, const DeviceLimits& device) {
+  return device.capability >= kMmaCapability && suits_tensor_cores(dtype, allow_tf32);
+}
+
+int wgmma_step_sequences(int64_t batch, int hidden, const DeviceLimits& device) {
+  return ceil_div(batch, kBoxRows) * ceil_div(hidden, kWgmmaStepUnits) <= device.sm_count ? kBoxRows
+                                                                                          : 2 * kBoxRows;
+}
+
+std::optional<StepKernel> plan_single_step(const Layer& layer, const DeviceLimits& device) {
+  if (layer.sequences.steps != 1 || layer.projected) return std::nullopt;
+  const int64_t batch = layer.sequences.batch;
+  const bool has_wgmma = can_fuse(problem_of(layer, false), device);
+  if (batch <= kDotRows || dots_beat_tiles(layer, has_wgmma, device)) return StepKernel::Dots;
+  if (has_wgmma) return StepKernel::Wgmma;
+
+  const bool tensor_cores = uses_tensor_cores(layer.dtype, layer.allow_tf32, device);
+  if (!tensor_cores && size_of(layer.dtype) == 2) return std::nullopt;  // before 8.0 only cuBLAS has them
+
+  constexpr StepTile kLarge = step_tile(true);
+  const bool fills_card =
+      ceil_div(batch, kLarge.sequences()) * ceil_div(layer.hidden, kLarge.units()) >= 2 * device.sm_count / 3;
+  if (fills_card && kLarge.shared_bytes(layer.dtype) <= device.shared_per_block)
+    return StepKernel::LargeTiles;
+  if (step_tile(false).shared_bytes(layer.dtype) <= device.shared_per_block) return StepKernel::SmallTiles;
+  return std::nullopt;
+}
+
+}  // namespace paddle_ops::rnn

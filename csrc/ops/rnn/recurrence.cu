@@ -1,0 +1,47 @@
+#include "ops/rnn/recurrence.h"
+#include "ops/shared/transpose.h"
+#include "runtime/launch.cuh"
+
+namespace paddle_ops::rnn {
+namespace {
+
+ForwardRecurrence for_persistent(Context&, const ForwardRecurrence& params) { return params; }
+
+BackwardRecurrence for_persistent(Context& context, BackwardRecurrence params) {
+  Layer& layer = params.layer;
+  const int64_t hidden = layer.hidden;
+  for (int d = 0; d < layer.directions; ++d) {
+    const void*& weight = layer.parameters[d].weight_hh;
+    const Matrix gate{weight, hidden, hidden, hidden, false, hidden * hidden};
+    void* room = context.scratch(3 * column_major_bytes(hidden, hidden, layer.dtype));
+    weight = to_column_major(context, layer.dtype, gate, room, 3).data;
+  }
+  return params;
+}
+
+template <class Recurrence>
+void run(Context& context, const Recurrence& params, const Plan& plan) {
+  const ScratchScope scope(context);
+  if (plan.strategy == Strategy::Stepwise) return run_stepwise(context, params);
+  try {
+    const Recurrence prepared = for_persistent(context, params);
+    switch (params.layer.dtype) {
+      case DType::Float16: return run_persistent<DType::Float16>(context, prepared, plan);
+      case DType::BFloat16: return run_persistent<DType::BFloat16>(context, prepared, plan);
+      default: return run_persistent<DType::Float32>(context, prepared, plan);
+    }
+  } catch (const NotResident&) {
+    run_stepwise(context, params);
+  }
+}
+
+}  // namespace
+
+void run_recurrence(Context& context, const ForwardRecurrence& params, const Plan& plan) {
+  run(context, params, plan);
+}
+void run_recurrence(Context& context, const BackwardRecurrence& params, const Plan& plan) {
+  run(context, params, plan);
+}
+
+}  // namespace paddle_ops::rnn

@@ -1,0 +1,98 @@
+// The one geometry under softmax and layer_norm: how threads share the rows of a contiguous matrix.
+//
+// A row's aligned packs are cut into `slices`, one to a block. In a slice, `lanes` threads take `packs` packs
+// each, interleaved. A ragged row also has a few elements before and after those packs: its edges. Short rows
+// would be mostly edge, so they pass through shared memory as flat tiles, where a pack is one element.
+#pragma once
+
+#include <algorithm>
+
+#include "api/context.h"
+#include "device/divisor.h"
+
+namespace paddle_ops {
+
+enum class RowStrategy {
+  Tile,     // a row is held by one warp or part of one, out of a tile in shared memory
+  Warp,     // the same, straight from global memory
+  Block,    // by several warps of one block
+  Cluster,  // by the blocks of a cluster
+  Grid,     // by blocks of a cooperative grid, which then walk on to later rows
+  TwoPass,  // by unrelated blocks: one launch measures the slices, and a later one applies the totals
+};
+
+struct RowShape {
+  int64_t rows, columns;
+  int width;      // elements to a pack
+  int inner = 1;  // rows interleaved element by element, as in [rows / inner, columns, inner]; only for tiles
+
+  constexpr bool is_ragged() const { return columns % width != 0; }
+};
+
+struct RowPlan {
+  RowShape matrix;
+  RowStrategy strategy;
+  int packs;
+  int lanes;  // a power of two up to a warp, or whole warps
+  int slices;
+  int slice_packs, last_slice_packs;
+  int rows_per_block;  // at once
+  int tile_rows;       // of a block in all, under RowStrategy::Tile
+  LaunchShape shape;
+  Divisor by_slices, by_lanes, by_inner;
+  // The blocks that fill the card once. They may start while the kernel before still runs, and then ask L2
+  // for their rows: 5% off 8,192 rows of 768, and 20% off 2,048.
+  int first_wave;
+  // Starts from the last row. What the previous kernel touched last is still in L2.
+  bool reversed = false;
+
+  constexpr int64_t teams() const { return shape.grid / slices; }
+};
+
+// What one pass of an op needs for an element.
+struct RowLoad {
+  int values_per_pack;  // that a thread keeps in registers
+  int element_bytes;    // of all its tensors together
+  int row_bytes = 0;    // of the statistics that a tile holds for a row
+};
+
+// A thread keeps at most 32 values, so that it needs 64 registers and an SM holds 1,024 threads. With 64
+// values in half as many threads, 16-bit rows were 10 to 25% slower.
+constexpr int kMaxRowThreads = 1024;
+constexpr int max_row_packs(int values_per_pack) { return std::min(8, 32 / values_per_pack); }
+
+constexpr int kTileThreads = 128;
+constexpr int kTileValueStep = 4, kMaxTileValues = 12;  // of a thread
+
+// Whether interleaved rows are short enough for `plan_rows`.
+bool fits_tiles(const RowShape& matrix, const RowLoad& load);
+
+// A team for every row, or for every few.
+RowPlan plan_rows(const RowShape& matrix, const RowLoad& load, const DeviceLimits& device);
+
+// A thread of a persistent team keeps two sums and two values for each of its columns, and has the packs of
+// two tensors, their edges and the statistics in each of a few stages of shared memory.
+struct PersistentThread {
+  int width, packs;
+  bool ragged;
+
+  // The most that fit the registers, and the only choice for ragged rows and for RowStrategy::Grid.
+  static constexpr int usual_packs(int width) { return width == 8 ? 3 : 4; }
+
+  constexpr int per_sm() const { return width * packs > 16 || ragged ? 384 : packs == 1 ? 768 : 512; }
+  constexpr int scalars() const { return ragged ? 6 : 2; }
+  constexpr int scalar_bytes() const { return width == 2 ? 8 : 4; }
+  constexpr int stage_bytes() const { return 2 * packs * 16 + scalars() * scalar_bytes(); }
+};
+
+// What a plan leaves free for its kernel's static shared memory. tests/test_kernels.py holds each kernel to
+// it.
+constexpr int kRowStaticSharedBytes = 2 << 10;
+
+constexpr int kMostRowStages = 3;
+constexpr int kPersistentTilesPerSm = 6;
+
+// A grid that fills the card once, whose teams walk down the rows and keep their columns.
+RowPlan plan_persistent_rows(const RowShape& matrix, const RowLoad& load, const DeviceLimits& device);
+
+}  // namespace paddle_ops

@@ -1,0 +1,39 @@
+// Plain large matrix products, through cuBLASLt.
+#pragma once
+
+#include <memory>
+
+#include "api/context.h"
+#include "api/matrix.h"
+
+namespace paddle_ops {
+
+struct GemmOptions {
+  DType dtype;
+  bool allow_tf32;
+  bool wide_result = false;  // the result has the accumulator's type
+  bool accumulate = false;   // add to the result instead of replacing it
+  const void* bias = nullptr;
+  int batches = 1;
+};
+
+// result = a @ b, for a row-major result and a.columns > 0. The kernel is chosen once, and can run often.
+class Gemm {
+ public:
+  Gemm(Context& context, const Matrix& a, const Matrix& b, const Matrix& result, const GemmOptions& options);
+  ~Gemm();
+
+  // False if cuBLASLt has no kernel for these operands.
+  bool supported() const;
+  void run() const;
+
+ private:
+  struct Call;
+  std::unique_ptr<Call> call_;
+};
+
+// result = a @ b, for any sizes.
+void multiply(Context& context, const Matrix& a, const Matrix& b, const Matrix& result,
+              const GemmOptions& options);
+
+}  // namespace paddle_ops
