@@ -25,6 +25,7 @@ from paddle_ops._extension import extension
 
 plans = extension.plans
 SM_COUNT = 16
+BANDWIDTH_PER_SM = 25396  # an H100's, in bytes a microsecond
 TF32_EPS = 2**-10
 HALVES = [torch.float16, torch.bfloat16]
 CAST_TYPES = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
@@ -38,7 +39,9 @@ class SmallCard(NamedTuple):
     @functools.cache  # noqa: B019  (there are four)
     def limits(self):
         clusters = [SM_COUNT // size if self.capability >= 90 and size > 1 else 0 for size in range(17)]
-        return plans.Card(self.capability, SM_COUNT, self.shared_kilobytes << 10, clusters, True)
+        return plans.Card(
+            self.capability, SM_COUNT, self.shared_kilobytes << 10, clusters, True, BANDWIDTH_PER_SM
+        )
 
     @contextlib.contextmanager
     def planned(self):
@@ -47,6 +50,7 @@ class SmallCard(NamedTuple):
             setting("capability_limit", self.capability),
             setting("sm_limit", SM_COUNT),
             setting("shared_limit", self.shared_kilobytes << 10),
+            setting("bandwidth_per_sm", BANDWIDTH_PER_SM),
         ):
             yield
 
@@ -232,7 +236,7 @@ FC_SIZES += [
 def fc_paths(dtype, sizes=FC_SIZES):
     for (m, k, n), layout, activation in itertools.product(sizes, ["NK", "KN"], ["silu", None]):
         shapes = [(m, k), (n, k) if layout == "NK" else (k, n), (n,)]
-        ranked = plans.fc(CARDS[0].limits(), m, k, n, dtype, layout == "NK", bool(activation))
+        ranked = plans.fc(CARDS[0].limits(), m, k, n, dtype, layout == "NK", activation or "identity")
         is_meant_for = {"dots": True, "few_rows": 1 < m < n, "few_columns": 1 < n < m}
         for rank, plan in enumerate(ranked):
             strategy, odd = plan["strategy"], k % 8 != 0

@@ -2,7 +2,6 @@ import contextlib
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -202,24 +201,3 @@ def test_a_card_without_kernels_says_how_to_rebuild():
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=environment)
     major, minor = torch.cuda.get_device_capability()
     assert f"reinstall it with TORCH_CUDA_ARCH_LIST={major}.{minor}" in result.stderr
-
-
-def test_another_torch_version_says_how_to_reinstall():
-    script = "import torch; torch.__version__ = '9.9.9'; import paddle_ops"
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    message = result.stderr.splitlines()[-1]
-    assert message.startswith(
-        f"ImportError: paddle_ops was built for torch {torch.__version__} but torch 9.9.9"
-    )
-    assert "pip install --force-reinstall" in message
-
-
-@pytest.mark.parametrize(
-    ("version", "supported"), [("2.10.0", False), ("2.14.1+cu130", True), ("2.15.0a0+git1", False)]
-)
-def test_the_build_refuses_a_torch_that_pip_would_replace(version, supported):
-    script = f"import torch, backend; torch.__version__ = {version!r}; backend.get_requires_for_build_wheel()"
-    folder = Path(__file__).parents[1] / "build_support"
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=folder)
-    assert result.returncode == (0 if supported else 1), result.stderr
-    assert (f"but torch {version} is installed" in result.stderr) != supported

@@ -46,7 +46,9 @@ def each_plan(tensors, layout):
     """Yields `fn` under each plan for this layout of the weight, with the plan's name."""
     (m, k), n = tensors[0].shape, len(tensors[1])
     fn = po.linear if layout == "NK" else lambda x, w, *others: po.fc(x, w.T.contiguous(), *others)
-    for rank, plan in enumerate(extension.plans.fc(card(), m, k, n, tensors[0].dtype, layout == "NK", True)):
+    for rank, plan in enumerate(
+        extension.plans.fc(card(), m, k, n, tensors[0].dtype, layout == "NK", "relu")
+    ):
         with plan_rank(rank):
             yield (
                 fn,

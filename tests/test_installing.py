@@ -109,6 +109,15 @@ def test_visible_cards(fake_nvcc, cards, architectures):
     assert toolchain.require_toolkit(12).architectures_for(cards) == architectures
 
 
+@pytest.mark.parametrize(("version", "accepted"), [("2.9.1+cu128", False), ("3.0.0a0+git1", True)])
+def test_the_build_refuses_only_a_torch_that_is_too_old(version, accepted):
+    code = f"import runpy, torch; torch.__version__ = type(torch.__version__)({version!r})\n"
+    code += "runpy.run_path('setup.py')"
+    result = subprocess.run([sys.executable, "-c", code, "--name"], cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == (0 if accepted else 1), result.stderr
+    assert (f"but {version} is installed" in result.stderr) != accepted
+
+
 # ---- The cache, with a script in the compiler's place.
 
 SCRIPT = """

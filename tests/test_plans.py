@@ -9,15 +9,23 @@ from paddle_ops._extension import extension
 
 plans = extension.plans
 NO_CLUSTERS = [0] * 17
+H100_CLUSTERS = [0, 0, 66, 39, 30, 22, 17, 15, 15, 9] + [7] * 7
+
+
+def card_with(capability, sms, shared_kilobytes, gigabytes_a_second, clusters=NO_CLUSTERS, sm90a=False):
+    bandwidth_per_sm = gigabytes_a_second * 1000 // sms
+    return plans.Card(capability, sms, shared_kilobytes << 10, clusters, sm90a, bandwidth_per_sm)
+
+
 CARDS = {
-    "P100": plans.Card(60, 56, 48 << 10, NO_CLUSTERS, False),
-    "V100": plans.Card(70, 80, 96 << 10, NO_CLUSTERS, False),
-    "T4": plans.Card(75, 40, 64 << 10, NO_CLUSTERS, False),
-    "A100": plans.Card(80, 108, 163 << 10, NO_CLUSTERS, False),
-    "RTX4090": plans.Card(89, 128, 99 << 10, NO_CLUSTERS, False),
-    "H100": plans.Card(90, 132, 227 << 10, [0, 0, 66, 39, 30, 22, 17, 15, 15, 9] + [7] * 7, True),
-    "H100_slice": plans.Card(90, 16, 227 << 10, [0, 0, 8, 5, 4, 3, 2, 2, 2] + [0] * 8, False),
-    "H100_from_8.0_PTX": plans.Card(80, 132, 227 << 10, NO_CLUSTERS, False),
+    "P100": card_with(60, 56, 48, 732),
+    "V100": card_with(70, 80, 96, 900),
+    "T4": card_with(75, 40, 64, 320),
+    "A100": card_with(80, 108, 163, 2039),
+    "RTX4090": card_with(89, 128, 99, 1008),
+    "H100": card_with(90, 132, 227, 3352, H100_CLUSTERS, True),
+    "H100_slice": card_with(90, 16, 227, 419, [0, 0, 8, 5, 4, 3, 2, 2, 2] + [0] * 8),
+    "H100_from_8.0_PTX": card_with(80, 132, 227, 3352),
 }
 cards = pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
 DTYPES = [torch.bfloat16, torch.float32, torch.float64]
@@ -96,7 +104,7 @@ def test_cast_stays_vectorised_at_any_size_and_offset(offset):
 def test_every_fc_plan_fits(card, transposed):
     sizes = [1, 9, 64, 200, 1001, 4096, 70_000]
     for m, k, n, dtype in itertools.product(sizes, sizes, sizes, DTYPES):
-        ranked = plans.fc(card, m, k, n, dtype, transposed, True)
+        ranked = plans.fc(card, m, k, n, dtype, transposed, "relu")
         own = [plan for plan in ranked if plan["strategy"] != "gemm"]
         assert len(own) == len(ranked) - 1
         for plan in own:
@@ -129,7 +137,31 @@ def test_every_fc_plan_fits(card, transposed):
     ],
 )
 def test_fc_strategies(name, shape, dtype, strategies, transposed):
-    assert plans.fc(CARDS[name], *shape, dtype, transposed, True)[0]["strategy"] in strategies
+    assert plans.fc(CARDS[name], *shape, dtype, transposed, "relu")[0]["strategy"] in strategies
+
+
+def test_estimates_follow_the_cards_bandwidth_and_its_sms():
+    def fc(card, *shape):
+        return plans.fc(card, *shape, torch.bfloat16, True, "identity")[0]["microseconds"]
+
+    def gru(card, batch, hidden):
+        ranked = plans.gru(card, 10, batch, hidden, 1, torch.float64, False, True, False, 0)
+        return ranked[0]["microseconds"]
+
+    whole, slow_memory, few_sms = (
+        card_with(80, *rest) for rest in [(128, 99, 2000), (128, 99, 1000), (64, 99, 2000)]
+    )
+    streams, multiplies = (1, 16384, 16384), (8192, 8192, 8192)
+    for estimate, memory_bound, compute_bound in [
+        (fc, streams, multiplies),
+        (gru, (1 << 22, 8), (4096, 8192)),
+    ]:
+        ratios = [
+            estimate(card, *problem) / estimate(whole, *problem)
+            for problem in (memory_bound, compute_bound)
+            for card in (slow_memory, few_sms)
+        ]
+        assert ratios == pytest.approx([2, 1, 1, 2], rel=0.3)
 
 
 @cards

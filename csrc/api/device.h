@@ -19,7 +19,8 @@ struct DeviceLimits {
   // By cluster size: how many clusters run at once when each block fills an SM.
   std::array<int, kMaxClusterSize + 1> resident_clusters;
   bool built_for_sm90a = false;
-  int context_number = 0;  // counts the CUDA contexts that have been seen
+  int bandwidth_per_sm = 0;  // bytes a microsecond: the memory's peak, shared among the whole card's SMs
+  int context_number = 0;    // counts the CUDA contexts that have been seen
 
   // Tells cards apart in `remembered` plans.
   int64_t key() const {

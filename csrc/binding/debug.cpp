@@ -20,6 +20,7 @@ std::vector<at::Tensor> guards;
 DeviceLimits limited(DeviceLimits device) {
   device.capability = std::min(device.capability, capability_limit.load());
   device.shared_per_block = std::min(device.shared_per_block, shared_limit.load());
+  if (const int bandwidth = bandwidth_per_sm) device.bandwidth_per_sm = bandwidth;
   const int most_sms = sm_limit;
   if (device.sm_count <= most_sms) return device;
   device.sm_count = most_sms;

@@ -67,7 +67,7 @@ TensorPair run_padded(const Checks& check, Tensor input, MaybeTensor hx, bool st
   check.dense_floating("input", input);
   check.rank("input", input, 3);
   check.rank("weight_hh", parameters[1], 2);
-  const c10::SymInt hidden = parameters[1].sym_size(1), gates = hidden * 3;
+  const c10::SymInt hidden = parameters[1].sym_size(1), gates = hidden * options.cell().shape().gates;
   const c10::SymInt steps = input.sym_size(options.batch_first ? 1 : 0),
                     batch = input.sym_size(options.batch_first ? 0 : 1);
   TORCH_CHECK(hidden > 0, check.op, ": weight_hh must have at least one unit, but has shape ",
@@ -167,11 +167,12 @@ Tensor dynamic_gru(const Tensor& given_input, const Tensor& lengths, const Tenso
   const c10::SymInt size = weight.sym_size(0), rows = input.sym_size(0);
   TORCH_CHECK(size > 0, "dynamic_gru: weight must have at least one unit, but has shape ",
               weight.sym_sizes());
-  check.operand("weight", weight, input, {size, size * 3});
-  check.shape("input", input, {rows, size * 3});
+  const c10::SymInt gates = size * rnn::gru_shape(false).gates;
+  check.operand("weight", weight, input, {size, gates});
+  check.shape("input", input, {rows, gates});
   if (present(bias)) {
     if (bias->dim() == 2 && bias->sym_size(0) == 1) bias = bias->squeeze(0);
-    check.operand("bias", *bias, input, {size * 3});
+    check.operand("bias", *bias, input, {gates});
   }
   if (present(h0)) {
     check.operand("h0", *h0, input, {lengths.sym_size(0), size});
@@ -180,7 +181,7 @@ Tensor dynamic_gru(const Tensor& given_input, const Tensor& lengths, const Tenso
   GruOptions options{.has_bias_ih = present(bias),
                      .reverse = is_reverse,
                      .reset_after = false,
-                     .paddle = true,
+                     .is_dynamic_gru = true,
                      .update_keeps_state = origin_mode};
   options = with_activations(check, options, activation, gate_activation);
   const Tensor device_lengths = lengths_on_device(check, lengths, input, rows, true);

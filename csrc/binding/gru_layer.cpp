@@ -28,16 +28,16 @@ GruOptions from_integers(at::IntArrayRef integers, at::TensorList parameters) {
 }
 
 // Of one row and direction.
-c10::SymInt saved_gates_width(const Tensor& input, const c10::SymInt& hidden) {
+c10::SymInt saved_gates_width(const Tensor& input, const c10::SymInt& hidden, const GruOptions& options) {
   const int multiple = rnn::size_multiple(dtype_of(input));
-  return (hidden + (multiple - 1)) / multiple * multiple * rnn::kSavedGates;
+  return (hidden + (multiple - 1)) / multiple * multiple * options.cell().shape().slots;
 }
 
 c10::SymDimVector state_sizes(const Tensor& input, at::TensorList parameters, const MaybeTensor& lengths,
                               const GruOptions& options) {
   const c10::SymInt batch =
-      options.paddle ? lengths->sym_size(0) : input.sym_size(options.batch_first ? 0 : 1);
-  return {options.directions, batch, parameters[options.paddle ? 0 : 1].sym_size(1)};
+      options.is_end_to_end() ? lengths->sym_size(0) : input.sym_size(options.batch_first ? 0 : 1);
+  return {options.directions, batch, parameters[options.is_projected() ? 0 : 1].sym_size(1)};
 }
 
 // Describes a layer to the kernels, and keeps alive the copies that this takes.
@@ -49,20 +49,21 @@ class LayerView {
     const at::ScalarType dtype = input.scalar_type();
     TORCH_CHECK(!options.wide_states || dtype == at::kBFloat16, check.op,
                 ": input must have dtype BFloat16, but has ", dtype);
-    const int64_t hidden = parameters[options.paddle ? 0 : 1].size(1), gates = 3 * hidden;
-    layer = {.dtype = dtype_of(input),
-             .allow_tf32 = options.matmul_precision ? matmul_allows_tf32() : rnn_allows_tf32(),
-             .cell = {bool(options.reset_after), bool(options.paddle), bool(options.update_keeps_state),
-                      Activation(options.activation), Activation(options.gate_activation)},
-             .sequences = options.paddle ? end_to_end(input, *lengths, options) : padded(input, options),
-             .input_size = input.size(-1),
-             .hidden = c10::checked_convert<int>(hidden, "the hidden size"),
-             .directions = int(options.directions),
-             .reverse = bool(options.reverse),
-             .projected = bool(options.paddle),
-             .wide_states = bool(options.wide_states)};
+    const int64_t hidden = parameters[options.is_projected() ? 0 : 1].size(1),
+                  gates = options.cell().shape().gates * hidden;
+    layer = {
+        .dtype = dtype_of(input),
+        .allow_tf32 = options.matmul_precision ? matmul_allows_tf32() : rnn_allows_tf32(),
+        .cell = options.cell(),
+        .sequences = options.is_end_to_end() ? end_to_end(input, *lengths, options) : padded(input, options),
+        .input_size = input.size(-1),
+        .hidden = c10::checked_convert<int>(hidden, "the hidden size"),
+        .directions = int(options.directions),
+        .reverse = bool(options.reverse),
+        .projected = options.is_projected(),
+        .wide_states = bool(options.wide_states)};
     rnn::Sequences& all = layer.sequences;
-    layer.input = keep("input", input, dtype, all.rows * (options.paddle ? gates : layer.input_size));
+    layer.input = keep("input", input, dtype, all.rows * (layer.projected ? gates : layer.input_size));
     layer.initial_state = keep_states("hx", hx);
     layer.initial_operand =
         options.wide_states && present(hx) ? keep(binding::cast(*hx, dtype)) : layer.initial_state;
@@ -137,7 +138,7 @@ TensorTriple gru_forward_kernel(const Tensor& input, const MaybeTensor& hx, at::
     return allocate_if(wanted, input, sizes, input.scalar_type());
   };
   Tensor output = for_each_row(true, state[2]),
-         gates = for_each_row(keep, saved_gates_width(input, state[2]));
+         gates = for_each_row(keep, saved_gates_width(input, state[2], options));
   Tensor final_state = allocate(input, state, options.state_dtype(input));
   on_gpu(input, [&](Context& context) {
     const LayerView view({"gru"}, input, hx, parameters, lengths, resets, options);
@@ -175,14 +176,14 @@ std::vector<Tensor> gru_backward_kernel(const MaybeTensor& grad_output, const Ma
   on_gpu(output, [&](Context& context) {
     const Checks check{"gru's backward pass"};
     check.dense_on_device("the output", output, input);
-    const bool has_padding = present(lengths) && !options.paddle;
+    const bool has_padding = present(lengths) && !options.is_end_to_end();
     LayerView view(check, has_padding ? without_padding(input, *lengths, options.batch_first) : input, hx,
                    parameters, lengths, resets, options);
     const int64_t hidden = view.layer.hidden;
     rnn::BackwardParams params{
         view.layer,
         view.keep_rows("the output", output, hidden),
-        view.keep_rows("the saved gates", gates, saved_gates_width(input, hidden).expect_int()),
+        view.keep_rows("the saved gates", gates, saved_gates_width(input, hidden, options).expect_int()),
         view.keep_rows("grad_output", grad_output, hidden),
         view.keep_states("the gradient of h_n", grad_final_state),
         mutable_data(grads[0]),
@@ -215,7 +216,7 @@ variable_list gru_reference(const Tensor& input, const MaybeTensor& hx, at::Tens
                             const GruOptions& options) {
   const std::string_view activation = name_of(Activation(options.activation));
   const std::string_view gate_activation = name_of(Activation(options.gate_activation));
-  if (options.paddle) {
+  if (options.is_dynamic_gru) {
     const rnn::Parameters<Tensor> own = options.parameters_of(parameters, 0);
     const variable_list results =
         call_reference("dynamic_gru", {input, lengths, own.weight_hh, own.bias_ih,
@@ -232,10 +233,8 @@ variable_list gru_reference(const Tensor& input, const MaybeTensor& hx, at::Tens
 // On the CPU, torch's own layer takes half the reference's time.
 bool suits_torch(const Tensor& input, const MaybeTensor& hx, at::TensorList parameters,
                  const GruOptions& options) {
-  const rnn::Cell cell{.activation = Activation(options.activation),
-                       .gate_activation = Activation(options.gate_activation)};
   return is_plain_cpu(input, hx, parameters) && !is_tracing() && input.numel() > 0 && options.reset_after &&
-         cell.has_usual_activations() && !options.reverse && !options.wide_states &&
+         options.cell().has_usual_activations() && !options.reverse && !options.wide_states &&
          options.has_bias_ih == options.has_bias_hh;
 }
 

@@ -104,6 +104,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   bind_setting("exchange_capability_limit", debug::capability_limit);
   bind_setting("exchange_sm_limit", debug::sm_limit);
   bind_setting("exchange_shared_limit", debug::shared_limit);
+  bind_setting("exchange_bandwidth_per_sm", debug::bandwidth_per_sm);
   bind_setting("exchange_plan_rank", debug::plan_rank);
   bind_setting("exchange_poisons", debug::poisons);
   bind_setting("exchange_skips_gemms", debug::skips_gemms);

@@ -12,16 +12,43 @@ using Card = const DeviceLimits&;
 
 DType to_dtype(at::ScalarType type) { return binding::dtype_of(type).value(); }
 
+auto plan_fc(Card card, int64_t m, int64_t k, int64_t n, at::ScalarType dtype, bool transposed,
+             std::string_view activation_name, bool allow_tf32, CostConstants* trial) {
+  const Matrix input{nullptr, m, k, k}, weight{nullptr, k, n, transposed ? k : n, transposed};
+  const Activation activation =
+      binding::Checks{"fc"}.activation("activation", activation_name, Activation::Silu);
+  return binding::planners().fc({input, weight, to_dtype(dtype), activation, allow_tf32}, card, trial);
+}
+
+auto plan_gru(Card card, int steps, int64_t batch, int hidden, int directions, at::ScalarType dtype,
+              bool allow_tf32, bool reset_after, bool backward, int64_t fusable_input_size,
+              CostConstants* trial) {
+  const int multiple = rnn::size_multiple(to_dtype(dtype));
+  const rnn::Layer layer{.dtype = to_dtype(dtype),
+                         .allow_tf32 = allow_tf32,
+                         .cell = {.reset_after = reset_after},
+                         .sequences = {steps, batch, steps * batch},
+                         .input_size = round_up(fusable_input_size, multiple),
+                         .hidden = round_up(hidden, multiple),
+                         .directions = directions};
+  return binding::planners().rnn(layer, backward, card, trial);
+}
+
 }  // namespace
 
 void bind_plans(py::module_ plans) {
   py::class_<DeviceLimits>(plans, "Card")
-      .def(py::init<int, int, int, decltype(DeviceLimits::resident_clusters), bool>())
+      .def(py::init<int, int, int, decltype(DeviceLimits::resident_clusters), bool, int>())
       .def_readonly("capability", &DeviceLimits::capability)
       .def_readonly("sm_count", &DeviceLimits::sm_count)
       .def_readonly("shared_per_block", &DeviceLimits::shared_per_block)
       .def_readonly("resident_clusters", &DeviceLimits::resident_clusters)
+      .def_readonly("bandwidth_per_sm", &DeviceLimits::bandwidth_per_sm)
       .def_property_readonly("has_wgmma", &DeviceLimits::has_wgmma);
+  py::class_<CostConstants>(plans, "CostConstants")
+      .def(py::init())
+      .def_readwrite("values", &CostConstants::values)
+      .def_readonly("units", &CostConstants::units);
 
   plans.def("static_shared_bytes", [] {
     const Planners& all = binding::planners();
@@ -46,24 +73,10 @@ void bind_plans(py::module_ plans) {
     const void* input = reinterpret_cast<const void*>(offset * size_of(to_dtype(from)));
     return binding::planners().cast({input, nullptr, to_dtype(from), to_dtype(to), count});
   });
-  plans.def("fc", [](Card card, int64_t m, int64_t k, int64_t n, at::ScalarType dtype, bool transposed,
-                     bool activated) {
-    const Matrix input{nullptr, m, k, k}, weight{nullptr, k, n, transposed ? k : n, transposed};
-    return binding::planners().fc(
-        {input, weight, to_dtype(dtype), activated ? Activation::Relu : Activation::Identity}, card);
-  });
-  plans.def("gru", [](Card card, int steps, int64_t batch, int hidden, int directions, at::ScalarType dtype,
-                      bool allow_tf32, bool reset_after, bool backward, int64_t fusable_input_size) {
-    const int multiple = rnn::size_multiple(to_dtype(dtype));
-    const rnn::Layer layer{.dtype = to_dtype(dtype),
-                           .allow_tf32 = allow_tf32,
-                           .cell = {.reset_after = reset_after},
-                           .sequences = {steps, batch, steps * batch},
-                           .input_size = round_up(fusable_input_size, multiple),
-                           .hidden = round_up(hidden, multiple),
-                           .directions = directions};
-    return binding::planners().rnn(layer, backward, card);
-  });
+  plans.def("fc", plan_fc, "card"_a, "m"_a, "k"_a, "n"_a, "dtype"_a, "transposed"_a, "activation"_a,
+            "allow_tf32"_a = false, "trial"_a = nullptr);
+  plans.def("gru", plan_gru, "card"_a, "steps"_a, "batch"_a, "hidden"_a, "directions"_a, "dtype"_a,
+            "allow_tf32"_a, "reset_after"_a, "backward"_a, "fusable_input_size"_a, "trial"_a = nullptr);
 }
 
 }  // namespace paddle_ops

@@ -25,6 +25,8 @@ __device__ To bit_cast(const From& from) {
 // after the load, and each load would wait for its data before the next could issue.
 template <class T, int kWidth>
 struct alignas(std::min<int>(sizeof(T) * kWidth, kPackBytes)) Pack {
+  static_assert(kWidth > 0 && (kWidth & (kWidth - 1)) == 0, "loads and stores come in powers of two");
+
   static constexpr int kWordBytes = std::max(sizeof(T), std::min<size_t>(sizeof(T) * kWidth, 4));
   static constexpr int kPerWord = kWordBytes / sizeof(T);
   using Word = Bits<kWordBytes>;

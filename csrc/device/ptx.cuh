@@ -26,11 +26,12 @@
 #define PADDLE_OPS_SM90A_ASM(...) __trap()
 #endif
 
-// A kernel's parameter that may be indexed or pointed to without a copy for each thread.
+// __grid_constant__, where the card has it: a kernel's parameter that may be indexed or pointed to without a
+// copy for each thread.
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 700
-#define PADDLE_OPS_IN_PLACE const __grid_constant__
+#define PADDLE_OPS_GRID_CONSTANT const __grid_constant__
 #else
-#define PADDLE_OPS_IN_PLACE const
+#define PADDLE_OPS_GRID_CONSTANT const
 #endif
 
 namespace paddle_ops {
@@ -45,10 +46,13 @@ __device__ inline void await_previous_kernel() {
 #endif
 }
 
-// L2 is where all writes meet, so this may come before `await_previous_kernel`.
+// This may come before `await_previous_kernel`: all writes go through L2, so nothing there can be stale.
 __device__ inline void prefetch_to_l2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
+
+// Of a power of two, in two instructions. A shift by it divides where the divisor is not a constant.
+__device__ inline int exact_log2(int value) { return __ffs(value) - 1; }
 
 __device__ inline char* dynamic_shared() {
   extern __shared__ __align__(128) uint4 memory[];  // copies that straddle a line take twice the requests
@@ -83,6 +87,7 @@ __device__ void store_if(bool condition, void* global, const Value& value) {
 #define PADDLE_OPS_STORE_IF(store, ...)                                                                 \
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global." store "; }" ::"r"(int(condition)), \
                "l"(global), __VA_ARGS__)
+  static_assert(sizeof(Value) == 2 || sizeof(Value) == 4 || sizeof(Value) == 8 || sizeof(Value) == 16);
   const auto& words = value.words;
   if constexpr (sizeof(Value) == 2) {
     PADDLE_OPS_STORE_IF("b16 [%1], %2", "h"(words[0]));
@@ -102,6 +107,7 @@ __device__ void store_if(bool condition, void* global, const Value& value) {
 // If the source is not `wanted` it is not touched, and the destination becomes zero.
 template <int kBytes>
 __device__ void copy_async(void* shared, const void* global, bool wanted = true) {
+  static_assert(kBytes == 4 || kBytes == 8 || kBytes == 16, "cp.async has no other sizes");
 #if __CUDA_ARCH__ >= 800
   if constexpr (kBytes == 16) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
@@ -175,12 +181,13 @@ __device__ inline uint32_t peer_address(const void* shared, int rank) {
       ".shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }" : "=r"(arrived) : "r"(shared_address(this)), \
       "r"(phase & 1) : "memory")
 
-// An mbarrier in shared memory that counts the bytes which the blocks of a cluster send to this one.
-// Receiving is a local wait, several times cheaper than a cluster barrier.
-class Mailbox {
+// PTX's mbarrier: a barrier in shared memory, whose phase ends when it has had its count of arrivals and all
+// the bytes that it expects. Those come from the TMA, or from the blocks of a cluster. Waiting for them is
+// local, and several times cheaper than a cluster barrier.
+class Mbarrier {
  public:
-  // By one thread, with a cluster barrier before any peer sends.
-  __device__ void open(int arrivals = 1) {
+  // By one thread, with a cluster barrier before any peer stores.
+  __device__ void init(int arrivals = 1) {
     PADDLE_OPS_SM90_ASM("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
                         "r"(arrivals) : "memory");
     PADDLE_OPS_SM90_ASM("fence.mbarrier_init.release.cluster;" :: : "memory");
@@ -188,13 +195,13 @@ class Mailbox {
 
   // By the whole block. A real loop: where the compiler predicates this, the sanitizer sees every thread
   // write.
-  __device__ static void open_all(Mailbox* mailboxes, int count, int arrivals = 1) {
+  __device__ static void init_all(Mbarrier* mbarriers, int count, int arrivals = 1) {
 #pragma unroll 1
-    for (int i = threadIdx.x; i < count; i += blockDim.x) mailboxes[i].open(arrivals);
+    for (int i = threadIdx.x; i < count; i += blockDim.x) mbarriers[i].init(arrivals);
   }
 
-  // By one thread, once a delivery, before or after its bytes arrive.
-  __device__ void expect(int bytes) {
+  // By one thread, once a phase, before or after its bytes come. It counts as an arrival.
+  __device__ void expect_bytes(int bytes) {
     PADDLE_OPS_SM90_ASM("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
                         "r"(bytes) : "memory");
   }
@@ -204,38 +211,40 @@ class Mailbox {
     PADDLE_OPS_SM90_ASM("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
-  // Writes `value` to block `rank`'s copy of `slot`, and credits that block's copy of this mailbox.
+  // Writes `value` to block `rank`'s copy of `slot`, and credits that block's copy of this mbarrier.
   template <class Value>
-  __device__ void send(int rank, void* slot, const Value& value) {
+  __device__ void store_async(int rank, void* slot, const Value& value) {
+    static_assert(sizeof(Value) % 4 == 0, "st.async moves whole words");
     constexpr int kWords = sizeof(Value) / 4;
     uint32_t words[kWords];
     memcpy(words, &value, sizeof(Value));
-    [[maybe_unused]] const uint32_t to = peer_address(slot, rank), mailbox = peer_address(this, rank);
+    [[maybe_unused]] const uint32_t to = peer_address(slot, rank), mbarrier = peer_address(this, rank);
     if constexpr (kWords == 4) {
       PADDLE_OPS_SM90_ASM(
           "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(
               to),
-          "r"(mailbox), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+          "r"(mbarrier), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
     } else if constexpr (kWords == 2) {
       PADDLE_OPS_SM90_ASM(
           "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%2, %3}, [%1];" ::"r"(to),
-          "r"(mailbox), "r"(words[0]), "r"(words[1]) : "memory");
+          "r"(mbarrier), "r"(words[0]), "r"(words[1]) : "memory");
     } else {
 #pragma unroll
       for (int i = 0; i < kWords; ++i) {
         PADDLE_OPS_SM90_ASM(
             "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %2, [%1];" ::"r"(to + 4 * i),
-            "r"(mailbox), "r"(words[i]) : "memory");
+            "r"(mbarrier), "r"(words[i]) : "memory");
       }
     }
   }
 
-  // Waits for this mailbox's delivery of that number, counted from zero, from within the block.
-  __device__ void receive(unsigned delivery) { PADDLE_OPS_AWAIT_PHASE("cta", delivery); }
+  // Waits for the end of that phase, counted from zero, and sees what this block wrote during it. Phase
+  // -1 counts as ended, so a loop may wait for `round - 1` in its first round too.
+  __device__ void wait(unsigned phase) { PADDLE_OPS_AWAIT_PHASE("cta", phase); }
 
-  // The same for what `send` delivers, which other blocks released at cluster scope. This empties the L1
-  // cache, at 2% of a GRU step. A fence on shared memory alone would wait for all `copy_async`s, at 20%.
-  __device__ void receive_from_cluster(unsigned delivery) { PADDLE_OPS_AWAIT_PHASE("cluster", delivery); }
+  // The same for what `store_async` delivers, which other blocks released at cluster scope. This empties the
+  // L1 cache, at 2% of a GRU step. A fence on shared memory alone would wait for all `copy_async`s, at 20%.
+  __device__ void wait_for_cluster(unsigned phase) { PADDLE_OPS_AWAIT_PHASE("cluster", phase); }
 
  private:
   uint64_t state_;

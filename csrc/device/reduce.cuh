@@ -66,7 +66,7 @@ class ThreadGroup {
     values = LaneGroup{lanes_}.reduce(values, operation);
     if (lanes_ <= kWarpSize) return values;
 
-    // Two buffers take turns, so that one barrier a reduction is enough.
+    // Two buffers take turns, so that one barrier a reduction is enough. A block has at most 32 warps.
     __shared__ std::array<Real, kCount> buffers[2][kWarpSize];
     auto& of_warp = buffers[turn_ ^= 1];
     const int warps = lanes_ / kWarpSize, warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;

@@ -1,7 +1,7 @@
 // The main loop of a wgmma kernel: a ring of stages in shared memory, each 128 bytes of the depth.
 //
 // One producer thread fills a stage with the input's rows and kBoxes boxes of the weight. Each of the block's
-// first kGroups warpgroups multiplies 64 of those rows by all the boxes. A stage has two mailboxes: one
+// first kGroups warpgroups multiplies 64 of those rows by all the boxes. A stage has two mbarriers: one
 // counts the bytes that arrive, and one the warps that are done with them. Sharing the weight between two
 // blocks by multicast gained nothing at any size.
 #pragma once
@@ -13,18 +13,21 @@ namespace paddle_ops {
 
 template <class T, int kGroups, int kBoxes, bool kDepthMajor = true>
 class TilePipeline {
+  static_assert(kBoxes >= 1 && kBoxes <= 4, "a wgmma has at most 256 columns");
+  static_assert(kDepthMajor || sizeof(T) == 2, "wgmma transposes only 16-bit operands");
+
  public:
   static constexpr int kDepth = kBoxRowBytes / sizeof(T), kConsumers = kGroups * kWarpgroupThreads;
   using Sums = float[kBoxes * kBoxRows / 8][4];
 
-  // By every thread of the block.
+  // By every thread of the block, with at most kMaxPipelineStages stages.
   __device__ explicit TilePipeline(int stages)
       : memory_(uniform_shared(dynamic_shared() + -shared_address(dynamic_shared()) % kSwizzleBytes)),
-        mailboxes_(uniform_shared(mailboxes())),
+        mbarriers_(uniform_shared(mbarriers())),
         warp_(uniform(threadIdx.x / kWarpSize)),
         stages_(stages) {
-    Mailbox::open_all(&filled(0), stages);
-    Mailbox::open_all(&emptied(0), stages, kConsumers / kWarpSize);
+    Mbarrier::init_all(&filled(0), stages);
+    Mbarrier::init_all(&emptied(0), stages, kConsumers / kWarpSize);
     __syncthreads();
   }
 
@@ -40,30 +43,32 @@ class TilePipeline {
   // reaches only their own rows of the sums. `weight(i)` is the weight's i-th Box.
   template <class Weight>
   __device__ void fill(const Box& input, int input_rows, Weight weight) {
-    emptied(stage_).receive(round_ - 1);  // in the first round, at once
-    Mailbox& mailbox = filled(stage_);
+    emptied(stage_).wait(round_ - 1);  // the consumers are done with what it held
+    Mbarrier& mbarrier = filled(stage_);
     char* stage = memory_ + stage_ * kStageBytes;
-    mailbox.expect(input_rows * kBoxRowBytes + kBoxes * kBoxBytes);
+    mbarrier.expect_bytes(input_rows * kBoxRowBytes + kBoxes * kBoxBytes);
 #pragma unroll
-    for (int i = 0; i < kBoxes; ++i) weight(i).copy_to(stage + (kGroups + i) * kBoxBytes, mailbox);
-    input.copy_to(stage, mailbox);
+    for (int i = 0; i < kBoxes; ++i) weight(i).copy_to(stage + (kGroups + i) * kBoxBytes, mbarrier);
+    input.copy_to(stage, mbarrier);
     turn();
   }
 
   // Adds the products of the next `count` stages, at least one, to the sums.
   __device__ void multiply(Sums& sums, int count) {
-    constexpr int kInputStep = 32 / 16, kWeightStep = kDepthMajor ? kInputStep : kBoxRowBytes;  // in places
-    const uint32_t first_input = place_of(memory_ + warp_ / 4 * kBoxBytes),
-                   first_weight = place_of(memory_ + kGroups * kBoxBytes);
+    // One wgmma takes 32 bytes of the depth: a piece of each row, or in the other layout 16 whole rows.
+    constexpr int kInputStep = kWgmmaDepthBytes / kDescriptorUnit,
+                  kWeightStep = kDepthMajor ? kInputStep : 16 * kBoxRowBytes / kDescriptorUnit;
+    const uint32_t first_input = descriptor_address(memory_ + warp_ / 4 * kBoxBytes),
+                   first_weight = descriptor_address(memory_ + kGroups * kBoxBytes);
     int previous = 0;
     hold_in_place(sums);
 #pragma unroll 1
     for (int done = 0; done < count; ++done) {
-      filled(stage_).receive(round_);
-      const uint32_t stage = stage_ * (kStageBytes / 16);
+      filled(stage_).wait(round_);
+      const uint32_t stage = stage_ * (kStageBytes / kDescriptorUnit);
       wgmma_begin();
 #pragma unroll
-      for (int k = 0; k < 4; ++k) {
+      for (int k = 0; k < kBoxRowBytes / kWgmmaDepthBytes; ++k) {
         wgmma<T, kDepthMajor>(sums, describe_boxes(first_input + stage + k * kInputStep),
                               describe_boxes(first_weight + stage + k * kWeightStep));
       }
@@ -86,12 +91,12 @@ class TilePipeline {
  private:
   static constexpr int kStageBytes = (kGroups + kBoxes) * kBoxBytes;
 
-  __device__ static Mailbox* mailboxes() {
-    __shared__ Mailbox all[2 * kMaxPipelineStages];
+  __device__ static Mbarrier* mbarriers() {
+    __shared__ Mbarrier all[2 * kMaxPipelineStages];
     return all;
   }
-  __device__ Mailbox& filled(int stage) const { return mailboxes_[stage]; }
-  __device__ Mailbox& emptied(int stage) const { return mailboxes_[kMaxPipelineStages + stage]; }
+  __device__ Mbarrier& filled(int stage) const { return mbarriers_[stage]; }
+  __device__ Mbarrier& emptied(int stage) const { return mbarriers_[kMaxPipelineStages + stage]; }
 
   __device__ void release(int stage) const {
     if (threadIdx.x % kWarpSize == 0) emptied(stage).arrive();
@@ -102,7 +107,7 @@ class TilePipeline {
   }
 
   char* memory_;
-  Mailbox* mailboxes_;
+  Mbarrier* mbarriers_;
   int warp_;
   int stages_;
   int stage_ = 0;

@@ -36,15 +36,15 @@ __device__ inline bool is_elected() {
 }
 
 struct Box {
-  const CUtensorMap* map;  // a PADDLE_OPS_IN_PLACE parameter
+  const CUtensorMap* map;  // a PADDLE_OPS_GRID_CONSTANT parameter
   int column, row, batch = 0;
 
-  // The bytes are credited to `mailbox`.
-  __device__ void copy_to(void* shared, Mailbox& mailbox) const {
+  // The bytes are credited to `mbarrier`.
+  __device__ void copy_to(void* shared, Mbarrier& mbarrier) const {
     PADDLE_OPS_SM90A_ASM(
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, "
         "%5}], [%2];" ::"r"(shared_address(shared)),
-        "l"(map), "r"(shared_address(&mailbox)), "r"(column), "r"(row), "r"(batch) : "memory");
+        "l"(map), "r"(shared_address(&mbarrier)), "r"(column), "r"(row), "r"(batch) : "memory");
   }
 
   // As `prefetch_to_l2`.

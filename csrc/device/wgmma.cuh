@@ -7,14 +7,22 @@
 
 namespace paddle_ops {
 
-// Describes an operand whose groups of 8 rows, and whose boxes, follow each other. `place` is its address in
-// the block's own shared memory, in units of 16 bytes.
-__device__ inline uint64_t describe_boxes(uint32_t place) {
-  constexpr uint64_t kSwizzle128 = 1 << 30, kUnit = 16;
-  return (kSwizzle128 | 8 * kBoxRowBytes / kUnit) << 32 | uint32_t(kBoxBytes / kUnit << 16) + place;
+constexpr int kWgmmaDepthBytes = 32;  // that one instruction multiplies
+constexpr int kDescriptorUnit = 16;   // a matrix descriptor counts addresses and offsets in this many bytes
+
+// An address in the block's own shared memory, as a descriptor holds it: without the block's rank in its
+// cluster, which lies above the low 18 bits.
+__device__ inline uint32_t descriptor_address(const void* shared) {
+  return (shared_address(shared) & 0x3ffff) / kDescriptorUnit;
 }
 
-__device__ inline uint32_t place_of(const void* shared) { return (shared_address(shared) & 0x3ffff) / 16; }
+// PTX's matrix descriptor, for an operand whose groups of 8 rows, and whose boxes, follow each other.
+__device__ inline uint64_t describe_boxes(uint32_t address) {
+  constexpr uint32_t kLeadingOffset = kBoxBytes / kDescriptorUnit << 16;
+  constexpr uint64_t kStrideOffset = uint64_t(8 * kBoxRowBytes / kDescriptorUnit) << 32;
+  constexpr uint64_t kSwizzle128 = uint64_t(1) << 62;
+  return kSwizzle128 | kStrideOffset | (kLeadingOffset + address);
+}
 
 __device__ inline void wgmma_begin() { PADDLE_OPS_SM90A_ASM("wgmma.fence.sync.aligned;" :: : "memory"); }
 __device__ inline void wgmma_commit() {
@@ -65,8 +73,9 @@ __device__ void wgmma_await() {
 // A row of b's boxes runs along the depth if kDepthMajor, or else along the result's columns.
 template <class T, bool kDepthMajor, int kTiles>
 __device__ void wgmma(float (&sums)[kTiles][4], uint64_t a, uint64_t b) {
+  static_assert(kTiles % 8 == 0 && kTiles <= 32, "one to four whole boxes");
   if constexpr (std::is_same_v<T, float>) {
-    static_assert(kDepthMajor && kTiles == 24);
+    static_assert(kDepthMajor && kTiles == 24, "TF32 is spelled out for three boxes only");
     PADDLE_OPS_WGMMA(3, "n192k8", "tf32", "");
   } else if constexpr (std::is_same_v<T, half> && kDepthMajor) {
     PADDLE_OPS_WGMMA_16_BITS("f16", ", 0, 0");

@@ -1,9 +1,9 @@
 // The core's table of planners.
 #include "api/core.h"
 #include "ops/cast/plan.h"
-#include "ops/fc/plan.h"
+#include "ops/fc/cost.h"
 #include "ops/norm/plan.h"
-#include "ops/rnn/plan.h"
+#include "ops/rnn/cost.h"
 #include "ops/softmax/plan.h"
 #include "runtime/ranking.h"
 
@@ -68,10 +68,14 @@ PlanSummary summarise(const fc::Plan& plan) {
           {"microseconds", plan.microseconds}};
 }
 
-template <class Plan>
-std::vector<PlanSummary> summarise(const std::vector<Plan>& plans) {
+// In the order of the built-in constants, so that a rank names the same plan under any trial.
+template <class Problem>
+std::vector<PlanSummary> summarise_all(const Problem& problem, Card card, CostConstants* trial) {
   std::vector<PlanSummary> summaries;
-  for (const Plan& plan : fastest_first(plans)) summaries.push_back(summarise(plan));
+  for (auto& plan : fastest_first(list_plans(problem, card))) {
+    plan.microseconds = estimate_microseconds(plan, problem, card, Costs(trial));
+    summaries.push_back(summarise(plan));
+  }
   return summaries;
 }
 
@@ -89,12 +93,8 @@ PlanSummary plan_softmax(const softmax::Problem& problem, bool backward, Card ca
                                                 : summarise(softmax::plan_columns(problem, card));
 }
 
-std::vector<PlanSummary> plan_fc(const fc::Problem& problem, Card card) {
-  return summarise(fc::list_plans(problem, card));
-}
-
-std::vector<PlanSummary> plan_rnn(const rnn::Layer& layer, bool backward, Card card) {
-  return summarise(rnn::list_plans(rnn::problem_of(layer, backward), card));
+std::vector<PlanSummary> plan_rnn(const rnn::Layer& layer, bool backward, Card card, CostConstants* trial) {
+  return summarise_all(rnn::problem_of(layer, backward), card, trial);
 }
 
 }  // namespace
@@ -108,7 +108,7 @@ const Planners paddle_ops_planners{
     .cast = plan_cast,
     .norm = plan_norm,
     .softmax = plan_softmax,
-    .fc = plan_fc,
+    .fc = summarise_all<fc::Problem>,
     .rnn = plan_rnn,
     .row_static_shared_bytes = kRowStaticSharedBytes,
     .fc_static_shared_bytes = fc::kStaticSharedBytes,

@@ -11,7 +11,10 @@ namespace paddle_ops {
 template <class Summary>
 class RowBoard {
  public:
-  // A block may post one round ahead of its totals, so it can be three ahead of another's.
+  static_assert(sizeof(Summary) % 4 == 0, "it is posted word by word");
+
+  // A block may post round r + 1 before it reads round r. A peer that has read that post goes on to post
+  // r + 3, so four rounds can be in use at once.
   static constexpr int kRounds = 4, kWords = sizeof(Summary) / 4;
   static constexpr size_t kBytesPerBlock = kRounds * kWords * sizeof(uint64_t);
   using Entry = std::array<uint64_t, kWords>;
@@ -27,7 +30,7 @@ class RowBoard {
     __syncwarp();
   }
 
-  // Starts to read the entry of the slice with this thread's number, posted or not.
+  // Thread i starts to read the entry of slice i, posted or not. `total` reads again until it is.
   __device__ Entry look(unsigned round) const {
     Entry seen;
     for (int i = 0; i < kWords; ++i)

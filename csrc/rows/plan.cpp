@@ -19,7 +19,8 @@ constexpr int kFewPacksPerSm = 1024;
 constexpr int kMinLanes = 4;
 // And copies to shared memory want whole lines: with half, rows of 32 floats take 12% longer.
 constexpr int kMinCopyLanes = 8;
-// A persistent thread's cost for each row outweighs this many idle places: 5% on rows of 4,096 in 16 bits.
+// A persistent thread has a fixed cost for each row, so more packs a thread win even with this much unused
+// room: by 5% on rows of 4,096 in 16 bits.
 constexpr float kPersistentSlack = 1.15;
 // With 7 slices, waiting for each other beats a second pass by 20%. With 98 it loses 20%.
 constexpr int kMostGridSlices = 16;

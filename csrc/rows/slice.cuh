@@ -71,7 +71,7 @@ class RowSlice {
   }
   __device__ bool holds(int part, int element = 0) const { return exists() && owns(part, element); }
 
-  // Calls `body(part, element)` for every place, held or not.
+  // Calls `body(part, element)` for every element of every part, held or not.
   template <class Body>
   __device__ static void for_each(Body body) {
 #pragma unroll
@@ -81,7 +81,7 @@ class RowSlice {
     }
   }
 
-  // Of `term(part, element)` over every place. Each part is folded first, so that the parts go side by side.
+  // Of `term(part, element)` over the same. Each part is folded first, so that the parts go side by side.
   template <class Term, class Operation>
   __device__ static auto reduce(Term term, Operation operation) {
     decltype(term(0, 0)) total, of_part;
@@ -110,7 +110,8 @@ class RowSlice {
     }
   }
 
-  // Issues every load, and looks at none. What the thread does not hold becomes `fill`.
+  // Only issues the loads: using a value here would wait for it. What the thread does not hold becomes
+  // `fill`.
   template <class T>
   __device__ Parts<T> load(const T* tensor, Accumulator<T> fill) const {
     Parts<T> parts;

@@ -1,7 +1,7 @@
 // The one reduction under softmax and layer_norm.
 //
 // Within a block: shuffles, then shared memory and one barrier if a row has several warps. Across the
-// blocks of a row, each sends a Summary of its slice, once: to its cluster's mailboxes, to a board in L2 that
+// blocks of a row, each sends a Summary of its slice, once: to its cluster's mbarriers, to a board in L2 that
 // the others poll, or to global memory between two passes. A Summary is a small struct with
 // `static Summary empty()` and `static Summary combine(Summary part, Group& group)`, written with the group's
 // `sum` and `max`. Every thread of the block must make every call.
@@ -17,8 +17,8 @@ namespace paddle_ops {
 template <class Summary>
 struct Summaries {
   Summary* of_slices = nullptr;  // TwoPass: [rows, slices]
-  const Summary* of_rows =
-      nullptr;                // TwoPass: their totals, if a row has more slices than a block has threads
+  // TwoPass: their totals, if a row has more slices than a block has threads.
+  const Summary* of_rows = nullptr;
   bool measuring = false;     // TwoPass: the first pass
   uint64_t* board = nullptr;  // Grid: a RowBoard for each team, zeroed
 };
@@ -30,7 +30,7 @@ class RowTeam : public ThreadGroup {
   __device__ RowTeam(const RowPlan& plan, const Summaries<Summary>& summaries)
       : ThreadGroup(plan.lanes, plan.by_lanes.divide(threadIdx.x)), plan_(plan), summaries_(summaries) {
     if (plan.strategy != RowStrategy::Cluster) return;
-    Mailbox::open_all(inbox().mailboxes, 2);
+    Mbarrier::init_all(inbox().mbarriers, 2);
     cluster_arrive();  // awaited before the first send, with the row's loads in between
   }
 
@@ -39,7 +39,7 @@ class RowTeam : public ThreadGroup {
 
   __device__ Summary whole_row(const Summary& of_slice, int64_t row, int slice) {
     if (plan_.slices == 1) return of_slice;
-    if (plan_.strategy == RowStrategy::Cluster) return through_mailboxes(of_slice, slice);
+    if (plan_.strategy == RowStrategy::Cluster) return through_mbarriers(of_slice, slice);
     if (only_measures()) {
       if (threadIdx.x == 0) summaries_.of_slices[row * plan_.slices + slice] = of_slice;
       return of_slice;
@@ -60,7 +60,7 @@ class RowTeam : public ThreadGroup {
 
  private:
   struct Inbox {
-    Mailbox mailboxes[2];
+    Mbarrier mbarriers[2];
     alignas(kPackBytes) Summary slots[2][kMaxClusterSize];
   };
 
@@ -70,17 +70,17 @@ class RowTeam : public ThreadGroup {
   }
 
   // A peer is at most one exchange ahead, so two sets of slots are enough.
-  __device__ Summary through_mailboxes(const Summary& of_slice, int slice) {
+  __device__ Summary through_mbarriers(const Summary& of_slice, int slice) {
     if (exchanges_ == 0) {
       cluster_wait();
     } else {
       __syncthreads();  // this block has read the slots that its next send lets a peer reuse
     }
-    Mailbox& mailbox = inbox().mailboxes[exchanges_ % 2];
+    Mbarrier& mbarrier = inbox().mbarriers[exchanges_ % 2];
     Summary* slots = inbox().slots[exchanges_ % 2];
-    if (threadIdx.x == 0) mailbox.expect(plan_.slices * sizeof(Summary));
-    if (threadIdx.x < plan_.slices) mailbox.send(threadIdx.x, &slots[slice], of_slice);
-    mailbox.receive_from_cluster(exchanges_++ / 2);
+    if (threadIdx.x == 0) mbarrier.expect_bytes(plan_.slices * sizeof(Summary));
+    if (threadIdx.x < plan_.slices) mbarrier.store_async(threadIdx.x, &slots[slice], of_slice);
+    mbarrier.wait_for_cluster(exchanges_++ / 2);
 
     const int peer = threadIdx.x % kMaxClusterSize;
     ThreadGroup peers(kMaxClusterSize);

@@ -95,10 +95,15 @@ DeviceLimits query(CUcontext context, int context_number) {
   const int card =
       attribute(cudaDevAttrComputeCapabilityMajor) * 10 + attribute(cudaDevAttrComputeCapabilityMinor);
   const cudaFuncAttributes compiled = inspect_probe(card);
+  const int sm_count = attribute(cudaDevAttrMultiProcessorCount);
+  // The clock is in kHz, the bus in bits, and the memory moves data on both edges of the clock.
+  const int64_t bandwidth = int64_t(attribute(cudaDevAttrMemoryClockRate)) *
+                            attribute(cudaDevAttrGlobalMemoryBusWidth) / 8 * 2 / 1000;
   DeviceLimits limits{.capability = std::min(card, compiled.ptxVersion),
-                      .sm_count = count_sms(context, attribute(cudaDevAttrMultiProcessorCount)),
+                      .sm_count = count_sms(context, sm_count),
                       .shared_per_block = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
                       .built_for_sm90a = compiled.maxThreadsPerBlock == kSm90aBound,
+                      .bandwidth_per_sm = std::max<int>(1, bandwidth / sm_count),
                       .context_number = context_number};
   if (limits.capability >= kClusterCapability) count_resident_clusters(limits);
   return limits;

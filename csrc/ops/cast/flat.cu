@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(kThreads) flat(Params params, int64_t packs) {
       if (pack < packs) loaded[i] = load_pack<kWidth>(input + pack * kWidth);
     }
   } else if (packs > 0) {
-    // Clamped, not branched, so that all loads issue before the first shift waits for its own.
+    // Clamped, not branched, so that all loads are in flight before the first is shifted into place.
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       loaded[i] = load_unaligned_pack<kWidth>(input + min(first + i * kThreads, packs - 1) * kWidth);

@@ -28,7 +28,7 @@ __device__ __noinline__ Position locate(const Layout& layout, int64_t spacing) {
 }
 
 template <class From, class To>
-__global__ void __launch_bounds__(kThreads) strided(Params params, PADDLE_OPS_IN_PLACE Layout layout) {
+__global__ void __launch_bounds__(kThreads) strided(Params params, PADDLE_OPS_GRID_CONSTANT Layout layout) {
   const int64_t length = layout.sizes[0], spacing = ceil_div(length, kInFlight);
   const Position position = locate(layout, spacing);
   await_previous_kernel();

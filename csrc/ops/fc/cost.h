@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ops/fc/plan.h"
+#include "runtime/costs.h"
 
 namespace paddle_ops::fc {
 
@@ -9,6 +10,7 @@ inline int usable_sms(int cluster, const DeviceLimits& device) {
   return cluster > 1 ? cluster * device.resident_clusters[cluster] : device.sm_count;
 }
 
-float estimate_microseconds(const Plan& plan, const Problem& problem, const DeviceLimits& device);
+float estimate_microseconds(const Plan& plan, const Problem& problem, const DeviceLimits& device,
+                            Costs cost = Costs());
 
 }  // namespace paddle_ops::fc

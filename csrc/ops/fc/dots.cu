@@ -14,8 +14,8 @@ template <class T, int kWidth>
 __global__ void __launch_bounds__(kDotThreads, kDotBlocksPerSm)
     dots(ForwardParams params, DotOperands operands, int lanes, bool prefetches) {
   constexpr int kLoads = dot_loads(kWidth);
-  const int group = threadIdx.x >> (__ffs(lanes) - 1), lane = threadIdx.x & (lanes - 1);
-  const int row = blockIdx.x * (kDotThreads >> (__ffs(lanes) - 1)) + group;
+  const int group = threadIdx.x >> exact_log2(lanes), lane = threadIdx.x & (lanes - 1);
+  const int row = blockIdx.x * (kDotThreads >> exact_log2(lanes)) + group;
   const int depth = row < operands.tall.rows ? operands.tall.columns : 0, stride = lanes * kWidth;
   const T* tall = static_cast<const T*>(operands.tall.data) + row * operands.tall.stride;
   const T* vector = static_cast<const T*>(operands.vector.data);

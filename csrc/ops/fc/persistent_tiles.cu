@@ -2,7 +2,7 @@
 //
 // One warp feeds a TilePipeline, and two warpgroups multiply. They add the bias, leave the preactivation in
 // shared memory, and start the next tile at once. Meanwhile the finishing warps activate and store it, so
-// the activation costs nothing but on the last tile, where all help. Two mailboxes pass that memory
+// the activation costs nothing but on the last tile, where all help. Two mbarriers pass that memory
 // back and forth. Any sizes.
 #include "device/activation.cuh"
 #include "ops/fc/kernels.h"
@@ -43,7 +43,7 @@ class Bias {
     }
   }
 
-  // For the lane's two columns among the eight of this number.
+  // The bias of the lane's two columns, in that group of eight columns.
   __device__ Values<T, 2> operator[](int eight) const {
     const uint32_t pair = values_[eight / 8 * 2].words[0] | values_[eight / 8 * 2 + 1].words[0] << 16;
     return widen(Pack<T, 2>{__shfl_sync(kAllLanes, pair, eight % 8 * 4 + threadIdx.x % 4)});
@@ -111,13 +111,14 @@ __device__ void finish_tile(const ForwardParams& params, const T* staged, Corner
 
 template <class T, int kBoxes, bool kDepthMajor>
 __global__ void __launch_bounds__(persistent_threads(kBoxes), 1)
-    persistent_tiles(PADDLE_OPS_IN_PLACE ForwardParams params, PADDLE_OPS_IN_PLACE TileOperands operands,
-                     PADDLE_OPS_IN_PLACE Plan plan) {
+    persistent_tiles(PADDLE_OPS_GRID_CONSTANT ForwardParams params,
+                     PADDLE_OPS_GRID_CONSTANT TileOperands operands, PADDLE_OPS_GRID_CONSTANT Plan plan) {
   using Pipeline = TilePipeline<T, kGroups, kBoxes, kDepthMajor>;
   constexpr int kColumns = kBoxes * kBoxRows, kWorkers = persistent_threads(kBoxes) - kWarpSize;
+  static_assert(kWorkers > kConsumers, "some warps must be left to finish");
   const unsigned tiles = plan.row_tiles * plan.column_tiles;
-  __shared__ Mailbox is_staged, is_finished;
-  if (threadIdx.x == 0) is_staged.open(kConsumers), is_finished.open(kWorkers - kConsumers);
+  __shared__ Mbarrier is_staged, is_finished;
+  if (threadIdx.x == 0) is_staged.init(kConsumers), is_finished.init(kWorkers - kConsumers);
   Pipeline pipeline(plan.stages);
   if (pipeline.is_producer()) prefetch_map(operands.input), prefetch_map(operands.weight);
   T* staged = reinterpret_cast<T*>(pipeline.memory_after());
@@ -137,7 +138,7 @@ __global__ void __launch_bounds__(persistent_threads(kBoxes), 1)
       const Bias<T, kBoxes> bias(params, corner.column);
       typename Pipeline::Sums sums = {};
       pipeline.multiply(sums, plan.steps);
-      is_finished.receive(round - 1);  // in the first round, at once
+      is_finished.wait(round - 1);  // the tile before has left `staged`
       T* own = staged + pipeline.first_row() * sums_stride(kColumns) + pipeline.first_column();
 #pragma unroll
       for (int i = 0; i < kColumns / 8; ++i) {
@@ -150,9 +151,10 @@ __global__ void __launch_bounds__(persistent_threads(kBoxes), 1)
       is_staged.arrive();
       if (!is_last) continue;
     }
-    is_staged.receive(round);
-    const int worker =
-        (threadIdx.x + kWorkers - kConsumers) % (kWorkers + kWarpSize);  // the finishers come first
+    is_staged.wait(round);
+    // The block's warps are the consumers, the producer, and the finishers. As workers the finishers are
+    // numbered first, since the consumers join them only for the last tile.
+    const int worker = (threadIdx.x + kWorkers - kConsumers) % (kWorkers + kWarpSize);
     finish_tile<T, kColumns>(params, staged, corner, worker, is_last ? kWorkers : kWorkers - kConsumers);
     if (!is_last) is_finished.arrive();
   }

@@ -195,7 +195,7 @@ Plan plan_forward(const Problem& problem, const DeviceLimits& device, int rank) 
   const auto& [input, weight, dtype, activation, allow_tf32] = problem;
   return remembered({input.rows, input.columns, weight.columns, input.stride, weight.stride,
                      weight.transposed, is_aligned(input.data), is_aligned(weight.data), int(dtype),
-                     int(activation), allow_tf32, rank, device.key()},
+                     int(activation), allow_tf32, rank, device.key(), device.bandwidth_per_sm},
                     [&] { return choose_plan(list_plans(problem, device), rank); });
 }
 

@@ -20,8 +20,8 @@ struct Operands {
   bool slim_in_packs;
 };
 
-// Eight quads of four lanes, as the MMA has them. For FMAs, lanes two apart share their place in a quad
-// instead, which halves the time of a 16-byte read of shared memory.
+// A warp is eight quads of four lanes, as the MMA has them. For FMAs the lanes are dealt out so that those
+// two apart have the same number in their quads, which halves the time of a 16-byte read of shared memory.
 template <class T>
 __device__ int quad() {
   return sizeof(T) == 2 ? threadIdx.x % kWarpSize / 4 : threadIdx.x % kWarpSize / 8 * 2 + threadIdx.x / 2 % 2;
@@ -73,7 +73,7 @@ class TallLoader {
     for (int i = 0; i < kWidth; ++i) prefetch_to_l2(address(k, i));
   }
 
-  // Issues the loads, and looks at none.
+  // Only issues the loads: using a value here would wait for it.
   __device__ Square<T> load(int k) const {
     Square<T> loaded;
 #pragma unroll
@@ -214,15 +214,15 @@ class FmaSums {
 
 template <class T, int kTiles, bool kDepthMajor, bool kAligned>
 __global__ void __launch_bounds__(kThreads, 2)
-    skinny(PADDLE_OPS_IN_PLACE ForwardParams params, PADDLE_OPS_IN_PLACE Operands operands,
-           PADDLE_OPS_IN_PLACE Plan plan) {
+    skinny(PADDLE_OPS_GRID_CONSTANT ForwardParams params, PADDLE_OPS_GRID_CONSTANT Operands operands,
+           PADDLE_OPS_GRID_CONSTANT Plan plan) {
   constexpr int kWidth = kPackWidth<T>, kStepDepth = skinny_step_depth(kWidth), kInFlight = 8 / kWidth;
   const auto& [tall, slim, slim_in_packs] = operands;
   const auto [row_tile, column_tile, split] = BlockPlace(plan);
   const int first_slim = row_tile * plan.tile_rows, first_tall = column_tile * plan.tile_columns;
   const int slim_rows = min(plan.tile_rows, int(slim.rows) - first_slim);
   const int warp = threadIdx.x / kWarpSize, deep = warp & (plan.depth_warps - 1);
-  const int warp_offset = (warp >> (__ffs(plan.depth_warps) - 1)) * skinny_warp_columns(kWidth);
+  const int warp_offset = (warp >> exact_log2(plan.depth_warps)) * skinny_warp_columns(kWidth);
   const TallLoader<T, kDepthMajor, kAligned> loader(tall, first_tall + warp_offset);
   SplitSums<T> split_sums(
       params, plan,

@@ -41,11 +41,11 @@ class SplitSums {
         count_(tile.columns - column_) {
     if (params.bias && !tile.mirrored && count_ > 0) prefetch_to_l2(bias() + tile.first_column + column_);
     if (plan.splits == 1) return;
-    if (threadIdx.x == 0) mailbox().open();
+    if (threadIdx.x == 0) mbarrier().init();
     cluster_arrive();
   }
 
-  // Any time before `finish`, so that the wait for it is shared.
+  // Call it any time before `finish`. Early, its latency hides behind the operands' loads.
   __device__ void load_bias() {
     for (int i = 0; i < 4; ++i) {
       if (params_.bias && !tile_.mirrored && i < count_)
@@ -55,8 +55,10 @@ class SplitSums {
 
   // The block's sums are those of `parts` arrays [rows, sums_stride] in shared memory.
   __device__ void finish(const float* staged, int parts, char* inbox_memory) const {
-    const int stride = sums_stride(plan_.tile_columns), shift = __ffs(plan_.tile_columns) - 3;
-    const int first = threadIdx.x >> shift, step = blockDim.x >> shift;
+    const int stride = sums_stride(plan_.tile_columns);
+    // A row takes tile_columns / 4 threads, which is a power of two.
+    const int log2_across = exact_log2(plan_.tile_columns) - 2;
+    const int first = threadIdx.x >> log2_across, step = blockDim.x >> log2_across;
     const auto own = [&](int row) {
       return sum_fours(staged + row * stride + column_, parts, tile_.rows * stride);
     };
@@ -67,14 +69,15 @@ class SplitSums {
       first_owned = rank * plan_.owned_rows;
       owned = max(0, min(plan_.owned_rows, tile_.rows - first_owned));
       cluster_wait();
-      if (threadIdx.x == 0) mailbox().expect(plan_.splits * owned * plan_.tile_columns * sizeof(float));
+      if (threadIdx.x == 0)
+        mbarrier().expect_bytes(plan_.splits * owned * plan_.tile_columns * sizeof(float));
 #pragma unroll 2
       for (int row = first; row < tile_.rows; row += step) {
         const int owner = plan_.by_owned_rows.divide(row);
-        mailbox().send(owner, inbox + (row + (rank - owner) * plan_.owned_rows) * plan_.tile_columns,
-                       own(row));
+        mbarrier().store_async(owner, inbox + (row + (rank - owner) * plan_.owned_rows) * plan_.tile_columns,
+                               own(row));
       }
-      mailbox().receive_from_cluster(0);
+      mbarrier().wait_for_cluster(0);
     }
 #pragma unroll 1
     for (int row = first; row < owned && count_ > 0; row += step) {
@@ -86,9 +89,9 @@ class SplitSums {
   }
 
  private:
-  __device__ static Mailbox& mailbox() {
-    __shared__ Mailbox mailbox;
-    return mailbox;
+  __device__ static Mbarrier& mbarrier() {
+    __shared__ Mbarrier mbarrier;
+    return mbarrier;
   }
 
   __device__ const T* bias() const { return static_cast<const T*>(params_.bias); }

@@ -10,8 +10,8 @@ namespace {
 
 template <class T, int kGroups, int kBoxes, bool kDepthMajor>
 __global__ void __launch_bounds__((kGroups + 1) * kWarpgroupThreads)
-    split_tiles(PADDLE_OPS_IN_PLACE ForwardParams params, PADDLE_OPS_IN_PLACE TileOperands operands,
-                PADDLE_OPS_IN_PLACE Plan plan) {
+    split_tiles(PADDLE_OPS_GRID_CONSTANT ForwardParams params, PADDLE_OPS_GRID_CONSTANT TileOperands operands,
+                PADDLE_OPS_GRID_CONSTANT Plan plan) {
   using Pipeline = TilePipeline<T, kGroups, kBoxes, kDepthMajor>;
   constexpr int kRows = kGroups * kBoxRows, kColumns = kBoxes * kBoxRows, kStride = sums_stride(kColumns);
   const Problem& problem = params.problem;

@@ -6,15 +6,16 @@
 
 namespace paddle_ops::norm {
 
-// Within two units, which is enough for a mean that is corrected afterwards, and for its correction.
+// Off by up to 2 ulp, which is enough for a mean that is corrected afterwards, and for its correction.
 __device__ inline float roughly_divide(float sum, float count) { return __fdividef(sum, fmaxf(count, 1)); }
 __device__ inline double roughly_divide(double sum, double count) { return sum / fmax(count, 1.0); }
 
-// The same pack, if `zero` is 0, in a way that the compiler cannot see. It would otherwise keep all of a
-// row's float16 values widened from one use to the next, and spill.
+// A row is widened to float32 up to three times: for each of two reductions, and for the output. The compiler
+// would widen float16 once, keep twice the registers, and spill. XORing a pack with a zero that it cannot
+// prove to be one makes each use look like different data, for one instruction a word.
 template <class T, int kWidth>
-__device__ Pack<T, kWidth> apart(Pack<T, kWidth> pack, uint32_t zero) {
-  for (auto& word : pack.words) word ^= std::is_same_v<T, half> && kWidth > 1 ? zero : 0;
+__device__ Pack<T, kWidth> disguised(Pack<T, kWidth> pack, uint32_t opaque_zero) {
+  for (auto& word : pack.words) word ^= std::is_same_v<T, half> && kWidth > 1 ? opaque_zero : 0;
   return pack;
 }
 
@@ -91,7 +92,7 @@ struct Forward : UnaryPass<ForwardParams, In, Out> {
     // With registers to spare, the parameters travel beside the row instead of after its reduction.
     static constexpr bool kEarly =
         !Slice::kRagged && (Slice::kWidth == 1 || Slice::kPacks * sizeof(Affine) <= 4 * kPackBytes);
-    // With fewer, they still load a part ahead.
+    // With fewer registers, each part's parameters still load while the part before it is computed.
     static constexpr bool kLooksAhead = Slice::kPacks * Slice::kWidth * sizeof(In) + 2 * sizeof(Affine) <=
                                         10 * kPackBytes - (Slice::kRagged ? 2 * kPackBytes : 0);
 
@@ -111,12 +112,15 @@ struct Forward : UnaryPass<ForwardParams, In, Out> {
             [](const Sums& a, const Sums& b) { return Sums{a[0] + b[0], a[1] + b[1]}; });
         return Summary::around(centre, slice.size(), team.sum(own[0], own[1]));
       };
+      // No block has 2^16 rows, so this is zero, but the compiler cannot know. Nor can it know that `zero >> 1`,
+      // for the second reduction, is the same number.
+      static_assert(kMaxRowThreads <= 1 << 16);
       const uint32_t zero = slice.row_in_block >> 16;
-      const Summary first = about(0, [&](int part, int e) { return widen(apart(x[part], zero))[e]; });
+      const Summary first = about(0, [&](int part, int e) { return widen(disguised(x[part], zero))[e]; });
       const bool exact = first.mean * first.mean * first.count <= first.squares && first.squares < INFINITY;
       if (__all_sync(kAllLanes, exact)) return first;
       const Summary second = about(first.mean, [&](int part, int e) {
-        return slice.holds(part, e) ? widen(apart(x[part], zero >> 1))[e] - first.mean : 0;
+        return slice.holds(part, e) ? widen(disguised(x[part], zero >> 1))[e] - first.mean : 0;
       });
       return exact ? first : second;
     }

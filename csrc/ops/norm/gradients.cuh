@@ -77,7 +77,7 @@ class Gradients {
     }
   }
 
-  // All of the above. `grad_input` may be null.
+  // `measure`, the team's reduction, `accumulate` and `write`, for one row. `grad_input` may be null.
   template <class Team>
   __device__ void take(const Slice& slice, const Row& row, Team& team, In* grad_input) {
     accumulate(row);

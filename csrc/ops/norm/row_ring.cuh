@@ -66,7 +66,8 @@ class RowRing {
       if (!ahead_.owns(Slice::kPacks, e)) continue;
       const T* element = ahead_.at(tensor, Slice::kPacks, e);
       const int64_t count = params_.problem.rows * params_.problem.columns;
-      if (sizeof(T) == 2 && element == tensor + (count & -2)) {  // its word would reach past the tensor
+      // The last of an odd count of 16-bit elements has no neighbour to fill the word of a copy.
+      if (sizeof(T) == 2 && element == tensor + (count & -2)) {
         *reinterpret_cast<T*>(edge(stage_, which, e)) = *element;
       } else {
         copy_element_async(edge(stage_, which, e), element);

@@ -1,7 +1,9 @@
-// Times are in microseconds. Most come from a least-squares fit to some 3,800 plans for 100 problems on an
-// H100, and the warp strategy's, kWide, kWideAndHeavy and kTranspose are estimates, and the one-step kernels'
-// are read off a few dozen timings. No other card was timed. Moving the inputs and outputs costs every plan
-// the same, and is left out.
+// How long each plan of a recurrence takes. Moving the inputs and outputs costs every plan the same, and is
+// left out.
+//
+// Most constants are a least-squares fit to some 3,800 plans for 100 problems on an H100; those named `warp`,
+// `wide` and `transpose` are estimates. No other card was timed: memory terms follow a card's bandwidth, and
+// the others its count of SMs.
 #include "ops/rnn/cost.h"
 
 #include "device/tile_shape.h"
@@ -11,102 +13,138 @@ namespace {
 
 constexpr int kSchedulersPerSm = 4;
 
-// Where the host cannot see the lengths, `steps` is only a bound. A persistent kernel stops by itself.
-float likely_steps(const Problem& problem) {
-  return std::min<int64_t>(problem.steps, 2 * problem.rows / problem.batch);
-}
+class Estimator {
+ public:
+  Estimator(const Plan& plan, const Problem& problem, const DeviceLimits& device, Costs cost)
+      : plan_(plan),
+        problem_(problem),
+        device_(device),
+        cost_(cost),
+        size_(size_of(problem.dtype)),
+        sums_(float(problem.batch) * problem.cell.gates * problem.hidden) {}
 
-int exchanges_per_step(const Problem& problem) { return problem.reset_after ? 1 : 2; }
+  float stepwise() const {
+    const float per_billion = size_ == 2 ? cost_("stepwise.half_products", 281.6, "SM us/1e9 products")
+                              : problem_.allow_tf32
+                                  ? cost_("stepwise.tf32_products", 1056, "SM us/1e9 products")
+                                  : cost_("stepwise.float_products", 8360, "SM us/1e9 products");
+    const float step = cost_("stepwise.launches", 6.9, "us/exchange") * exchanges() +
+                       cost_("stepwise.memory", 1.8, "x the sums' memory time") *
+                           memory_microseconds(sums_ * size_, device_) +
+                       per_billion * sums_ * problem_.hidden / 1e9f / device_.sm_count;
+    return step * problem_.steps * problem_.directions;
+  }
 
-float stepwise(const Problem& problem) {
-  constexpr float kTwoLaunches = 6.9, kPerStateMegabyte = 1.8;
-  const float per_billion_weights = size_of(problem.dtype) == 2 ? 6.4 : problem.allow_tf32 ? 24 : 190;
-  const float states = float(problem.batch) * problem.hidden;
-  const float step = kTwoLaunches * exchanges_per_step(problem) +
-                     kPerStateMegabyte * states * size_of(problem.dtype) / 1e6 +
-                     per_billion_weights * states * problem.hidden / 1e9;
-  return step * problem.steps * problem.directions;
-}
+  // Less the projection, which the other plans need besides.
+  float fused() const {
+    const int sequences = wgmma_step_sequences(problem_.batch, problem_.hidden, device_);
+    const float input = problem_.fusable_input_size,
+                depth_kilobytes = (input + problem_.hidden) * size_ / 1024;
+    const float tile = sequences == kBoxRows
+                           ? cost_("fused.small_tile", 5.5, "us") +
+                                 cost_("fused.small_tile_depth", 2.3, "us/KiB") * depth_kilobytes
+                           : cost_("fused.large_tile", 7.6, "us") +
+                                 cost_("fused.large_tile_depth", 3.55, "us/KiB") * depth_kilobytes;
+    const int64_t tiles = ceil_div(problem_.batch, sequences) * ceil_div(problem_.hidden, kWgmmaStepUnits);
+    const float projection = cost_("projection.products", 176, "SM us/1e9 products/byte") * sums_ * input *
+                                 size_ / 1e9f / device_.sm_count +
+                             cost_("projection.memory", 2.4, "x the sums' memory time") *
+                                 memory_microseconds(sums_ * size_, device_);
+    return (ceil_div(tiles, device_.sm_count) * tile - projection) * problem_.steps * problem_.directions;
+  }
 
-// Less the projection, which the other plans need besides.
-float fused(const Problem& problem, const DeviceLimits& device) {
-  constexpr float kProjectBillionBytes = 4, kProjectStateMegabyte = 2.4;
-  const int sequences = wgmma_step_sequences(problem.batch, problem.hidden, device);
-  const float per_tile = sequences == kBoxRows ? 5.5 : 7.6, per_kilobyte = sequences == kBoxRows ? 2.3 : 3.55;
-  const float size = size_of(problem.dtype), input = problem.fusable_input_size;
-  const int64_t tiles = ceil_div(problem.batch, sequences) * ceil_div(problem.hidden, kWgmmaStepUnits);
-  const float step =
-      ceil_div(tiles, device.sm_count) * (per_tile + per_kilobyte * (input + problem.hidden) * size / 1024);
-  const float state_bytes = float(problem.batch) * problem.hidden * size;
-  const float projection = state_bytes * (kProjectBillionBytes * input / 1e9 + kProjectStateMegabyte / 1e6);
-  return (step - projection) * problem.steps * problem.directions;
-}
+  float warp() const {
+    const float block = plan_.units <= kWarpSize ? cost_("warp.block", 0.06, "us/step") +
+                                                       cost_("warp.unit", 0.004, "us/step/unit") * plan_.units
+                        : problem_.backward      ? cost_("warp.widest_backward_block", 0.35, "us/step")
+                                                 : cost_("warp.widest_block", 0.2, "us/step");
+    return likely_steps() * (cost_("warp.latency", 0.12, "us/exchange") * exchanges() +
+                             ceil_div(plan_.jobs, device_.sm_count) * block);
+  }
 
-float warp(const Plan& plan, const Problem& problem, const DeviceLimits& device) {
-  constexpr float kLatency = 0.12, kPerBlock = 0.06, kPerBlockAndUnit = 0.004;
-  constexpr float kPerWidestBlock = 0.2, kPerWidestBackwardBlock = 0.35;
-  const float blocks_per_sm = ceil_div(plan.jobs, device.sm_count);
-  const float per_block = plan.units <= kWarpSize ? kPerBlock + kPerBlockAndUnit * plan.units
-                          : problem.backward      ? kPerWidestBackwardBlock
-                                                  : kPerWidestBlock;
-  return likely_steps(problem) * (kLatency * exchanges_per_step(problem) + blocks_per_sm * per_block);
-}
+  // Each wave of teams loads its weights. The backward pass first transposes them, in a launch of its own.
+  float teams() const {
+    const int blocks_per_sm =
+        ceil_div(std::min<int64_t>(plan_.jobs, plan_.resident_teams), teams_at_one_per_sm(plan_, device_));
+    const float step = exchange(blocks_per_sm) + product(blocks_per_sm) + gates();
+    const float wave =
+        cost_("team.load_weights", 0.53, "us/96 words") * plan_.words / kLightWords + step * likely_steps();
+    return wave * ceil_div(plan_.jobs, plan_.resident_teams) +
+           problem_.backward * cost_("team.transpose", 6, "us");
+  }
 
-float exchange(const Plan& plan, const Problem& problem, int blocks_per_sm) {
-  constexpr float kBlockLatency = 0.19;
-  constexpr float kClusterLatency = 0.28, kPerSend = 0.0051, kPerClusterKilobyte = 0.032;
-  constexpr float kGridLatency = 1.3, kPerArrival = 0.0042, kPerGridKilobyte = 0.051;
-  const int exchanges = exchanges_per_step(problem), vectors = problem.backward ? 3 : 1;
-  const float kilobytes =
-      vectors * plan.columns * problem.hidden * (plan.tensor_cores ? size_of(problem.dtype) : 4) / 1024.f;
-  if (plan.strategy == Strategy::Block) return kBlockLatency * exchanges;
-  if (plan.strategy == Strategy::Grid)
-    return kGridLatency * exchanges + kPerArrival * plan.blocks + kPerGridKilobyte * kilobytes;
-  return kClusterLatency * exchanges + kPerSend * plan.blocks * vectors +
-         kPerClusterKilobyte * kilobytes * blocks_per_sm;
-}
+ private:
+  int exchanges() const { return problem_.cell.exchanges(); }
 
-// A round is one pass over a thread's weights: for one column, or for an MMA's eight.
-float product(const Plan& plan, int blocks_per_sm) {
-  constexpr float kMmaRound = 0.13, kMmaRoundPerWarp = 0.066, kFmaRound = 0.055, kFmaRoundPerWarp = 0.061;
-  const int warps = ceil_div(plan.units * plan.slices * (plan.tensor_cores ? 2 : 1), kWarpSize);
-  const int queued = ceil_div(warps * blocks_per_sm, kSchedulersPerSm);
-  const float light = plan.tensor_cores ? ceil_div(plan.columns, 8) * (kMmaRound + kMmaRoundPerWarp * queued)
-                                        : plan.columns * (kFmaRound + kFmaRoundPerWarp * queued);
-  return light * plan.words / kLightWords;
-}
+  // Where the host cannot see the lengths, `steps` is only a bound. A persistent kernel stops by itself.
+  float likely_steps() const { return std::min<int64_t>(problem_.steps, 2 * problem_.rows / problem_.batch); }
 
-float gates(const Plan& plan, const Problem& problem) {
-  constexpr float kPerPartialSum = 0.003, kBothRoles = 0.039, kWide = 0.1, kWideAndHeavy = 0.25;
-  const float wide = plan.width < 4 ? 0 : plan.words == kHeavyWords ? kWideAndHeavy : kWide;
-  return kPerPartialSum * plan.slices * plan.width * (problem.backward ? 1 : 3) +
-         (plan.first_owner == 0 ? kBothRoles : 0) + wide;
-}
+  float exchange(int blocks_per_sm) const {
+    if (plan_.strategy == Strategy::Block) return cost_("block.latency", 0.19, "us/exchange") * exchanges();
+    const int vectors = problem_.matrix().vectors(),
+              operand_size = plan_.tensor_cores ? size_ : sizeof(float);
+    const float kilobytes = vectors * plan_.columns * problem_.hidden * operand_size / 1024.f;
+    if (plan_.strategy == Strategy::Grid) {
+      return cost_("grid.latency", 1.3, "us/exchange") * exchanges() +
+             cost_("grid.arrival", 0.0042, "us/block") * plan_.blocks +
+             cost_("grid.transfer", 0.051, "us/KiB") * kilobytes;
+    }
+    return cost_("cluster.latency", 0.28, "us/exchange") * exchanges() +
+           cost_("cluster.store", 0.0051, "us/block/vector") * plan_.blocks * vectors +
+           cost_("cluster.transfer", 0.032, "us/KiB") * kilobytes * blocks_per_sm;
+  }
+
+  // A round is one pass over a thread's weights: for one column, or for an MMA's eight.
+  float product(int blocks_per_sm) const {
+    const int warps = ceil_div(plan_.units * plan_.slices * (plan_.tensor_cores ? 2 : 1), kWarpSize);
+    const int queued = ceil_div(warps * blocks_per_sm, kSchedulersPerSm);
+    const float light =
+        plan_.tensor_cores
+            ? ceil_div(plan_.columns, 8) * (cost_("mma.round", 0.13, "us/96 words") +
+                                            cost_("mma.queued_warp", 0.066, "us/96 words") * queued)
+            : plan_.columns * (cost_("fma.round", 0.055, "us/96 words") +
+                               cost_("fma.queued_warp", 0.061, "us/96 words") * queued);
+    return light * plan_.words / kLightWords;
+  }
+
+  float gates() const {
+    const float wide = plan_.width < 4              ? 0
+                       : plan_.words == kHeavyWords ? cost_("gates.wide_and_heavy", 0.25, "us/step")
+                                                    : cost_("gates.wide", 0.1, "us/step");
+    return cost_("gates.partial_sum", 0.003, "us/sum") * plan_.slices * plan_.width *
+               problem_.matrix().sums() +
+           (plan_.first_owner == 0) * cost_("gates.both_roles", 0.039, "us/step") + wide;
+  }
+
+  const Plan& plan_;
+  const Problem& problem_;
+  const DeviceLimits& device_;
+  Costs cost_;
+  float size_, sums_;  // bytes of an element; elements of one step's projection
+};
 
 }  // namespace
 
-float estimate_microseconds(const Plan& plan, int64_t resident_teams, const Problem& problem,
-                            const DeviceLimits& device) {
-  if (plan.strategy == Strategy::Stepwise) return stepwise(problem);
-  if (plan.strategy == Strategy::Fused) return fused(problem, device);
-  if (plan.strategy == Strategy::Warp) return warp(plan, problem, device);
-
-  // Each wave loads its weights. The backward pass first transposes them, in a launch of its own.
-  constexpr float kLoadLightWeights = 0.53, kTranspose = 6;
-  const int blocks_per_sm = ceil_div(std::min(plan.jobs, resident_teams), teams_at_one_per_sm(plan, device));
-  const float step =
-      exchange(plan, problem, blocks_per_sm) + product(plan, blocks_per_sm) + gates(plan, problem);
-  const float wave = kLoadLightWeights * plan.words / kLightWords + step * likely_steps(problem);
-  return wave * ceil_div(plan.jobs, resident_teams) + (problem.backward ? kTranspose : 0);
+float estimate_microseconds(const Plan& plan, const Problem& problem, const DeviceLimits& device,
+                            Costs cost) {
+  const Estimator estimator(plan, problem, device, cost);
+  switch (plan.strategy) {
+    case Strategy::Stepwise: return estimator.stepwise();
+    case Strategy::Fused: return estimator.fused();
+    case Strategy::Warp: return estimator.warp();
+    default: return estimator.teams();
+  }
 }
 
+// A single step has no ranked plans to fit. These thresholds are read off a few dozen timings on an H100.
 bool dots_beat_tiles(const Layer& layer, bool has_wgmma, const DeviceLimits& device) {
-  constexpr float kTilesStartLater = 4.5, kPerUnitAndSm = 0.22, kPerMegabyteAndSm = 20;
+  constexpr float kDotsPerUnit = 0.22, kDotsPerMebibyte = 20;        // SM us
+  constexpr float kTilesStartLater = 4.5;                            // us
+  constexpr float kTilesPerKibibyte = 3.5, kWgmmaPerKibibyte = 1.6;  // us, by the depth
   const float kilobytes = (layer.input_size + layer.hidden) * size_of(layer.dtype) / 1024.f;
-  const float read =
-      layer.hidden * (kPerUnitAndSm + kPerMegabyteAndSm * 3 * kilobytes / 1024) / device.sm_count;
-  return read * ceil_div(layer.sequences.batch, kDotRows) <=
-         kTilesStartLater + (has_wgmma ? 1.6f : 3.5f) * kilobytes;
+  const float unit = kDotsPerUnit + kDotsPerMebibyte * layer.cell.shape().gates * kilobytes / 1024;
+  const float dots = layer.hidden * unit / device.sm_count * ceil_div(layer.sequences.batch, kDotRows);
+  return dots <= kTilesStartLater + (has_wgmma ? kWgmmaPerKibibyte : kTilesPerKibibyte) * kilobytes;
 }
 
 }  // namespace paddle_ops::rnn

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ops/rnn/plan.h"
+#include "runtime/costs.h"
 
 namespace paddle_ops::rnn {
 
@@ -9,9 +10,8 @@ inline int teams_at_one_per_sm(const Plan& plan, const DeviceLimits& device) {
                                             : device.sm_count / plan.blocks;
 }
 
-// The time that a plan takes, if `resident_teams` teams run at once.
-float estimate_microseconds(const Plan& plan, int64_t resident_teams, const Problem& problem,
-                            const DeviceLimits& device);
+float estimate_microseconds(const Plan& plan, const Problem& problem, const DeviceLimits& device,
+                            Costs cost = Costs());
 
 // For one step of a few sequences.
 bool dots_beat_tiles(const Layer& layer, bool has_wgmma, const DeviceLimits& device);

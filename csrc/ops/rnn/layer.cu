@@ -28,7 +28,8 @@ Matrix input_of(const Layer& layer) {
 }
 
 Matrix weight_ih_of(const Layer& layer, int direction) {
-  return {layer.parameters[direction].weight_ih, 3 * layer.hidden, layer.input_size, layer.input_size};
+  return {layer.parameters[direction].weight_ih, layer.cell.shape().gates * layer.hidden, layer.input_size,
+          layer.input_size};
 }
 
 // Scratch for a [rows, D, blocks, H] array of which the recurrence writes the rows within a length.
@@ -44,7 +45,8 @@ void project(Context& context, const Layer& layer, void* projected, int blocks) 
   if (suits_narrow_projection(layer)) return run_narrow_projection(context, layer, projected, blocks);
   for (int d = 0; d < layer.directions; ++d) {
     multiply(context, input_of(layer), weight_ih_of(layer, d).t(),
-             blocks_of(layer, projected, blocks, d, 0, 3), {layer.dtype, layer.allow_tf32});
+             blocks_of(layer, projected, blocks, d, 0, layer.cell.shape().gates),
+             {layer.dtype, layer.allow_tf32});
   }
 }
 
@@ -123,41 +125,46 @@ void reduce_rows(Context& context, const Layer& layer, Matrix a, Matrix b, void*
 void form_parameter_gradients(Context& context, const BackwardRecurrence& params) {
   const Layer& layer = params.layer;
   const int64_t hidden = layer.hidden;
-  const int candidate = 2, recurrent = layer.cell.reset_after ? 3 : candidate;
-  static_assert(kMaxDirections * (3 + 3) <= kMaxFoldJobs,
-                "three parts of the weights, and three of the biases");
+  const CellShape cell = layer.cell.shape();
+  // The joint gates' recurrent gradients lie in the first slots, and the other gates' together elsewhere.
+  const int joint = cell.joint_gates, others = cell.gates - joint,
+            first_other = cell.recurrent_gradient(joint);
+  constexpr int kParts = 3;  // of the weights, and of the biases: the input's, and the state's two
+  static_assert(kMaxDirections * 2 * kParts <= kMaxFoldJobs);
   std::vector<FoldJob> folds;
   PartialRows column_sums{};
   RowOperands operands(context, layer);
 
   for (int d = 0; d < layer.directions; ++d) {
     const Parameters<void*>& grads = params.grads[d];
-    const auto gates = [&](int first, int count) {
-      return blocks_of(layer, params.grad_gates, kSavedGates, d, first, count);
+    const auto slots = [&](int first, int count) {
+      return blocks_of(layer, params.grad_gates, cell.slots, d, first, count);
     };
     if (grads.weight_ih)
-      reduce_rows(context, layer, gates(0, 3), operands.prepare(input_of(layer)), grads.weight_ih, folds);
+      reduce_rows(context, layer, slots(0, cell.gates), operands.prepare(input_of(layer)), grads.weight_ih,
+                  folds);
     if (grads.weight_hh) {
       const Matrix previous = operands.prepare(blocks_of(layer, params.previous_states, 1, d, 0, 1));
-      reduce_rows(context, layer, gates(0, 2), previous, grads.weight_hh, folds);
-      reduce_rows(context, layer, gates(recurrent, 1),
-                  layer.cell.reset_after ? previous : operands.prepare(gates(3, 1)),
-                  advance(grads.weight_hh, layer.dtype, 2 * hidden * hidden), folds);
+      reduce_rows(context, layer, slots(0, joint), previous, grads.weight_hh, folds);
+      const Matrix operand =
+          cell.exchanges() == 1 ? previous : operands.prepare(slots(cell.recurrent_sum(joint), 1));
+      reduce_rows(context, layer, slots(first_other, others), operand,
+                  advance(grads.weight_hh, layer.dtype, joint * hidden * hidden), folds);
     }
 
     if ((grads.bias_ih || grads.bias_hh) && !column_sums.data) {
       column_sums = sum_columns(context, params.grad_gates, layer.sequences.rows,
-                                layer.directions * kSavedGates * hidden, layer.dtype);
+                                layer.directions * cell.slots * hidden, layer.dtype);
     }
     const auto fold_bias = [&](void* bias, int first, int count, int from) {
       if (!bias) return;
       PartialRows sums = column_sums;
-      sums.data = advance(sums.data, accumulator_of(layer.dtype), (d * kSavedGates + from) * hidden);
+      sums.data = advance(sums.data, accumulator_of(layer.dtype), (d * cell.slots + from) * hidden);
       folds.push_back({sums, count * hidden, advance(bias, layer.dtype, first * hidden)});
     };
-    fold_bias(grads.bias_ih, 0, 3, 0);
-    fold_bias(grads.bias_hh, 0, 2, 0);
-    fold_bias(grads.bias_hh, candidate, 1, recurrent);
+    fold_bias(grads.bias_ih, 0, cell.gates, 0);
+    fold_bias(grads.bias_hh, 0, joint, 0);
+    fold_bias(grads.bias_hh, joint, others, first_other);
   }
   fold(context, layer.dtype, folds);
 }
@@ -165,16 +172,17 @@ void form_parameter_gradients(Context& context, const BackwardRecurrence& params
 void form_input_gradient(Context& context, const BackwardRecurrence& params) {
   const Layer& layer = params.layer;
   const int64_t rows = layer.sequences.rows;
+  const CellShape cell = layer.cell.shape();
   if (layer.projected) {
     Repacker repacker(context, layer.dtype);
-    repacker.resize(params.grad_gates, {rows, kSavedGates, layer.hidden}, params.grad_input,
-                    {rows, 3, layer.hidden});
+    repacker.resize(params.grad_gates, {rows, cell.slots, layer.hidden}, params.grad_input,
+                    {rows, cell.gates, layer.hidden});
     return repacker.run();
   }
   for (int d = 0; d < layer.directions; ++d) {
     const ScratchScope scope(context);
     const Matrix weight = as_right_operand(context, layer, weight_ih_of(layer, d));
-    multiply(context, blocks_of(layer, params.grad_gates, kSavedGates, d, 0, 3), weight,
+    multiply(context, blocks_of(layer, params.grad_gates, cell.slots, d, 0, cell.gates), weight,
              {params.grad_input, rows, layer.input_size, layer.input_size},
              {.dtype = layer.dtype, .allow_tf32 = layer.allow_tf32, .accumulate = d > 0});
   }
@@ -192,12 +200,13 @@ void forward_aligned(Context& context, const ForwardParams& params) {
   const Layer& layer = params.layer;
   const Plan plan = plan_for(context, layer, false);
   if (plan.strategy == Strategy::Fused) return run_wgmma_steps(context, params);
-  ForwardRecurrence recurrence{params, layer.input, 3};
+  const CellShape cell = layer.cell.shape();
+  ForwardRecurrence recurrence{params, layer.input, cell.gates};
   if (!layer.projected) {
     // In training the gates overwrite their own projections.
-    void* projected = params.gates ? params.gates : allocate_rows(context, layer, 3, false);
+    void* projected = params.gates ? params.gates : allocate_rows(context, layer, cell.gates, false);
     recurrence.projected = projected;
-    recurrence.projected_gates = params.gates ? kSavedGates : 3;
+    recurrence.projected_gates = params.gates ? cell.slots : cell.gates;
     project(context, layer, projected, recurrence.projected_gates);
   }
   if (layer.sequences.lengths) {
@@ -213,7 +222,7 @@ void backward_aligned(Context& context, const BackwardParams& params) {
   // Rows past a length would keep what they hold, and must be zero.
   void* grad_gates = params.may_overwrite_gates && !layer.sequences.lengths
                          ? const_cast<void*>(params.gates)
-                         : allocate_rows(context, layer, kSavedGates, true);
+                         : allocate_rows(context, layer, layer.cell.shape().slots, true);
   const BackwardRecurrence recurrence{params, grad_gates, allocate_rows(context, layer, 1, true)};
   if (layer.sequences.batch > 0) run_recurrence(context, recurrence, plan_for(context, layer, true));
   if (params.grad_input) form_input_gradient(context, recurrence);

@@ -2,7 +2,7 @@
 // keeps the weights of four neighbouring sums of one direction, and walks down the rows. Nothing
 // synchronises.
 #include "device/ptx.cuh"
-#include "ops/rnn/cells/gru.cuh"
+#include "ops/rnn/layout.cuh"
 #include "ops/rnn/recurrence.h"
 #include "runtime/launch.cuh"
 
@@ -11,9 +11,10 @@ namespace {
 
 template <class T, int kDepth>
 __global__ void __launch_bounds__(kNarrowThreads, 2)
-    narrow_projection(PADDLE_OPS_IN_PLACE Layer layer, T* projected, int blocks) {
+    narrow_projection(PADDLE_OPS_GRID_CONSTANT Layer layer, T* projected, int blocks) {
   constexpr int kSums = kNarrowSums, kInFlight = 32 / kDepth;
-  const int per_direction = 3 * layer.hidden / kSums, across = layer.directions * per_direction;
+  const int per_direction = layer.cell.shape().gates * layer.hidden / kSums,
+            across = layer.directions * per_direction;
   const int down = kNarrowThreads / across, y = threadIdx.x / across;
   const int direction = threadIdx.x % across / per_direction, first_sum = threadIdx.x % per_direction * kSums;
   const int depth = layer.input_size;
@@ -53,7 +54,8 @@ __global__ void __launch_bounds__(kNarrowThreads, 2)
 
 void run_narrow_projection(Context& context, const Layer& layer, void* projected, int blocks) {
   constexpr int kBlocksPerSm = 2;
-  const int down = kNarrowThreads / (layer.directions * 3 * layer.hidden / kNarrowSums);
+  const int down =
+      kNarrowThreads / (layer.directions * layer.cell.shape().gates * layer.hidden / kNarrowSums);
   const int64_t grid =
       std::min<int64_t>(ceil_div(layer.sequences.rows, down), kBlocksPerSm * context.device.sm_count);
   with_float_type(layer.dtype, [&]<class T>() {

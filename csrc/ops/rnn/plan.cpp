@@ -16,7 +16,7 @@ constexpr int kOperandPadding = 64, kPartialPadding = 4;
 bool can_fuse(const Problem& problem, const DeviceLimits& device) {
   const int multiple = size_multiple(problem.dtype);
   return device.has_wgmma() && uses_tensor_cores(problem.dtype, problem.allow_tf32, device) &&
-         problem.reset_after && !problem.backward && problem.fusable_input_size > 0 &&
+         problem.cell.exchanges() == 1 && !problem.backward && problem.fusable_input_size > 0 &&
          problem.fusable_input_size % multiple == 0 && problem.hidden % multiple == 0 &&
          std::max(problem.rows, problem.fusable_input_size) < kMaxTensorMapSize;
 }
@@ -45,12 +45,14 @@ class Planner {
 
  private:
   void add(Plan plan, int64_t resident_teams) {
-    plan.microseconds = estimate_microseconds(plan, resident_teams, problem_, device_);
+    plan.resident_teams = resident_teams;
+    plan.microseconds = estimate_microseconds(plan, problem_, device_);
     plans_.push_back(plan);
   }
 
   int ring_bytes_per_thread(const Plan& plan) const {
-    return ring_shape(plan.strategy == Strategy::Warp, plan.width, size_of(problem_.dtype), problem_.backward)
+    return ring_shape(problem_.cell, plan.strategy == Strategy::Warp, plan.width, size_of(problem_.dtype),
+                      problem_.backward)
         .thread_bytes();
   }
 
@@ -61,7 +63,7 @@ class Planner {
               .blocks = 1};
     plan.columns = kWarpStrategyThreads / plan.units;
     plan.jobs = ceil_div(problem_.batch, plan.columns) * problem_.directions;
-    plan.ring_at = 3 * kWarpStrategyThreads * sizeof(float);
+    plan.ring_at = problem_.cell.gates * kWarpStrategyThreads * sizeof(float);
     plan.shape = {.grid = plan.jobs,
                   .block = kWarpStrategyThreads,
                   .shared_bytes = plan.ring_at + kWarpStrategyThreads * ring_bytes_per_thread(plan)};
@@ -71,11 +73,11 @@ class Planner {
   // Every way to cut the hidden units among blocks, for one kernel.
   void add_teams(Plan plan) {
     const int operand_size = plan.tensor_cores ? size_of(problem_.dtype) : sizeof(float);
-    const int slice = slice_bytes(plan.tensor_cores, plan.words);
+    const int slice = problem_.matrix().slice_bytes(plan.tensor_cores, plan.words);
     const int unit_step = plan.tensor_cores ? 16 : 8, threads_per_unit = plan.tensor_cores ? 2 : 1;
     plan.slices = ceil_div(int64_t(problem_.hidden) * operand_size, slice);
     plan.operand_stride =
-        plan.slices * (problem_.backward ? 3 : 1) * slice + (plan.tensor_cores ? kOperandPadding : 0);
+        plan.slices * problem_.matrix().vectors() * slice + (plan.tensor_cores ? kOperandPadding : 0);
 
     for (plan.units = unit_step; plan.units < problem_.hidden + unit_step; plan.units += unit_step) {
       const int product_threads = plan.units * threads_per_unit * plan.slices;
@@ -83,7 +85,7 @@ class Planner {
       const int blocks = ceil_div(problem_.hidden, plan.units);
       if (std::exchange(plan.blocks, blocks) == blocks) continue;  // more units, but no fewer blocks
 
-      plan.partial_stride = (problem_.backward ? 1 : 3) * (plan.units + kPartialPadding) * sizeof(float);
+      plan.partial_stride = problem_.matrix().sums() * (plan.units + kPartialPadding) * sizeof(float);
       if (blocks > 1 && blocks <= device_.sm_count) add_team(plan, Strategy::Grid, product_threads, 1);
       for (int per_sm = 1; per_sm <= 4 && blocks <= device_.max_cluster(); ++per_sm) {
         add_team(plan, blocks == 1 ? Strategy::Block : Strategy::Cluster, product_threads, per_sm);
@@ -137,16 +139,11 @@ class Planner {
 Problem problem_of(const Layer& layer, bool backward) {
   const Sequences& sequences = layer.sequences;
   const bool fusable = !layer.projected && (!sequences.lengths || sequences.steps == 1);
-  return {layer.dtype,
-          layer.allow_tf32,
-          layer.cell.reset_after,
-          backward,
-          sequences.steps,
-          sequences.batch,
-          sequences.rows,
-          layer.hidden,
-          layer.directions,
-          fusable ? layer.input_size : 0};
+  return {layer.dtype,        layer.allow_tf32,
+          layer.cell.shape(), backward,
+          sequences.steps,    sequences.batch,
+          sequences.rows,     layer.hidden,
+          layer.directions,   fusable ? layer.input_size : 0};
 }
 
 std::vector<Plan> list_plans(const Problem& problem, const DeviceLimits& device) {
@@ -155,10 +152,10 @@ std::vector<Plan> list_plans(const Problem& problem, const DeviceLimits& device)
 
 Plan plan_recurrence(const Layer& layer, bool backward, const DeviceLimits& device, int rank) {
   const Problem problem = problem_of(layer, backward);
-  return remembered(
-      {int(problem.dtype), problem.allow_tf32, problem.reset_after, backward, problem.steps, problem.batch,
-       problem.rows, problem.hidden, problem.directions, problem.fusable_input_size, rank, device.key()},
-      [&] { return choose_plan(list_plans(problem, device), rank); });
+  return remembered({int(problem.dtype), problem.allow_tf32, problem.cell.gates, problem.cell.direct_gates,
+                     backward, problem.steps, problem.batch, problem.rows, problem.hidden, problem.directions,
+                     problem.fusable_input_size, rank, device.key(), device.bandwidth_per_sm},
+                    [&] { return choose_plan(list_plans(problem, device), rank); });
 }
 
 bool uses_tensor_cores(DType dtype, bool allow_tf32, const DeviceLimits& device) {
@@ -183,9 +180,11 @@ std::optional<StepKernel> plan_single_step(const Layer& layer, const DeviceLimit
   constexpr StepTile kLarge = step_tile(true);
   const bool fills_card =
       ceil_div(batch, kLarge.sequences()) * ceil_div(layer.hidden, kLarge.units()) >= 2 * device.sm_count / 3;
-  if (fills_card && kLarge.shared_bytes(layer.dtype) <= device.shared_per_block)
-    return StepKernel::LargeTiles;
-  if (step_tile(false).shared_bytes(layer.dtype) <= device.shared_per_block) return StepKernel::SmallTiles;
+  const auto fits = [&](const StepTile& tile) {
+    return tile.shared_bytes(layer.cell.shape(), layer.dtype) <= device.shared_per_block;
+  };
+  if (fills_card && fits(kLarge)) return StepKernel::LargeTiles;
+  if (fits(step_tile(false))) return StepKernel::SmallTiles;
   return std::nullopt;
 }
 

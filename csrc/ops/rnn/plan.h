@@ -39,8 +39,21 @@ constexpr int warp_blocks_per_sm(int units) {
 constexpr int kLightWords = 96, kHeavyWords = 192;
 constexpr int max_team_threads(int words, int width) { return words == kLightWords && width < 4 ? 384 : 256; }
 
-// The operand bytes that meet one gate's weights in one thread, or for an MMA in the four lanes of two units.
-constexpr int slice_bytes(bool tensor_cores, int words) { return words / 3 * 4 * (tensor_cores ? 2 : 1); }
+// What the recurrent weights multiply and give. Forward, the gates share one vector and give a sum each.
+// Backward, each has a vector of its own, and they add up to one sum.
+struct MatrixShape {
+  int gates;
+  bool backward;
+
+  constexpr int vectors() const { return backward ? gates : 1; }
+  constexpr int sums() const { return backward ? 1 : gates; }
+
+  // The bytes of a vector that meet one gate's weights in one thread, or for an MMA in the four lanes that
+  // share two units.
+  constexpr int slice_bytes(bool tensor_cores, int words) const {
+    return words / gates * sizeof(uint32_t) * (tensor_cores ? 2 : 1);
+  }
+};
 
 // How many slices of partial sums an owner reads together. Their count is padded to a multiple of it.
 constexpr int slices_at_once(int width) { return width == 1 ? 8 : width == 2 ? 2 : 1; }
@@ -53,10 +66,11 @@ struct RingShape {
   constexpr int thread_bytes() const { return (stages * (values + 1) | 1) * slot_bytes; }
 };
 
-// Enough steps to cover a read from DRAM.
-constexpr RingShape ring_shape(bool warp, int width, int element_size, bool backward) {
+// Enough steps to cover a read from DRAM. The backward pass also reads the previous state and the output's
+// gradient.
+constexpr RingShape ring_shape(const CellShape& cell, bool warp, int width, int element_size, bool backward) {
   const int stages = warp ? 8 : width < 4 ? 4 : backward ? 2 : 3;
-  return {stages, backward ? kSavedGates + 2 : 3, std::max(4, width * element_size)};
+  return {stages, backward ? cell.slots + 2 : cell.gates, std::max(4, width * element_size)};
 }
 
 struct Plan {
@@ -77,16 +91,21 @@ struct Plan {
 
   LaunchShape shape;   // a cooperative grid with fewer teams than jobs is launched repeatedly
   float microseconds;  // estimated
+  int resident_teams;  // that run at once
 };
 
 struct Problem {
   DType dtype;
-  bool allow_tf32, reset_after, backward;
+  bool allow_tf32;
+  CellShape cell;
+  bool backward;
   int steps;
   int64_t batch, rows;
   int hidden;  // a multiple of size_multiple(dtype)
   int directions;
   int64_t fusable_input_size = 0;  // not 0 if all sequences step together, and their input is not projected
+
+  MatrixShape matrix() const { return {cell.gates, backward}; }
 };
 
 Problem problem_of(const Layer& layer, bool backward);
@@ -113,10 +132,10 @@ struct StepTile {
   constexpr int units() const { return 16 * warps_across; }
   constexpr int threads() const { return warps_down * warps_across * warps_deep * kWarpSize; }
   constexpr int row_bytes() const { return warps_deep * warp_bytes; }
-  constexpr int stage_bytes() const { return (sequences() + 3 * units()) * row_bytes(); }
-  constexpr int shared_bytes(DType dtype) const {
-    const int sums = warps_deep * kSavedGates * sequences() * sums_stride(units());
-    return std::max(kStages * stage_bytes(), sums * size_of(accumulator_of(dtype)));
+  constexpr int stage_rows(const CellShape& cell) const { return sequences() + cell.gates * units(); }
+  constexpr int shared_bytes(const CellShape& cell, DType dtype) const {
+    const int sums = warps_deep * cell.sums() * sequences() * sums_stride(units());
+    return std::max(kStages * stage_rows(cell) * row_bytes(), sums * size_of(accumulator_of(dtype)));
   }
 };
 
@@ -138,7 +157,7 @@ constexpr int kMaxNarrowInput = 16, kNarrowSums = 4, kNarrowThreads = 256;
 
 inline bool suits_narrow_projection(const Layer& layer) {
   return layer.input_size <= kMaxNarrowInput &&
-         layer.directions * 3 * layer.hidden <= kNarrowSums * kNarrowThreads;
+         layer.directions * layer.cell.shape().gates * layer.hidden <= kNarrowSums * kNarrowThreads;
 }
 
 }  // namespace paddle_ops::rnn

@@ -10,11 +10,12 @@ ForwardRecurrence for_persistent(Context&, const ForwardRecurrence& params) { re
 BackwardRecurrence for_persistent(Context& context, BackwardRecurrence params) {
   Layer& layer = params.layer;
   const int64_t hidden = layer.hidden;
+  const int gates = layer.cell.shape().gates;
   for (int d = 0; d < layer.directions; ++d) {
     const void*& weight = layer.parameters[d].weight_hh;
     const Matrix gate{weight, hidden, hidden, hidden, false, hidden * hidden};
-    void* room = context.scratch(3 * column_major_bytes(hidden, hidden, layer.dtype));
-    weight = to_column_major(context, layer.dtype, gate, room, 3).data;
+    void* room = context.scratch(gates * column_major_bytes(hidden, hidden, layer.dtype));
+    weight = to_column_major(context, layer.dtype, gate, room, gates).data;
   }
   return params;
 }

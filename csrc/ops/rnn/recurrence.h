@@ -13,8 +13,7 @@ struct ForwardRecurrence : ForwardParams {
 };
 
 struct BackwardRecurrence : BackwardParams {
-  // [rows, D, kSavedGates, H]: the gradients of the three gates' input sums. The fourth is the gradient of
-  // the candidate's recurrent sum or, in a reset-before cell, that sum's operand r * h. May be `gates`
+  // [rows, D, slots, H]: the gradients of the sums, but see `CellShape::recurrent_gradient`. May be `gates`
   // itself.
   void* grad_gates;
   void* previous_states;  // [rows, D, H]: the state that each step started from
@@ -26,7 +25,7 @@ void run_tiled_step(Context& context, const ForwardParams& params, bool large);
 // Every step of a layer, in a launch each.
 void run_wgmma_steps(Context& context, const ForwardParams& params);
 
-// Fills the first three blocks of a [rows, D, blocks, H] array.
+// Fills the first G blocks of a [rows, D, blocks, H] array.
 void run_narrow_projection(Context& context, const Layer& layer, void* projected, int blocks);
 
 void run_stepwise(Context& context, const ForwardRecurrence& params);

@@ -11,17 +11,19 @@ namespace {
 
 // The sizes of a layer's arrays.
 struct Shapes {
-  explicit Shapes(const Layer& layer)
-      : input(layer.projected ? Extents{layer.sequences.rows, 3, layer.hidden}
+  explicit Shapes(const Layer& layer) : Shapes(layer, layer.cell.shape().gates) {}
+
+  Shapes(const Layer& layer, int gates)
+      : input(layer.projected ? Extents{layer.sequences.rows, gates, layer.hidden}
                               : Extents{1, layer.sequences.rows, layer.input_size}),
         output{layer.sequences.rows, layer.directions, layer.hidden},
         operand{layer.directions, layer.sequences.batch, layer.hidden},
         // A float32 element is copied as two of 16 bits.
         state{layer.directions, layer.sequences.batch, layer.hidden * (layer.wide_states ? 2 : 1)},
-        parameters{{3, layer.hidden, layer.input_size},
-                   {3, layer.hidden, layer.hidden},
-                   {1, 3, layer.hidden},
-                   {1, 3, layer.hidden}} {}
+        parameters{{gates, layer.hidden, layer.input_size},
+                   {gates, layer.hidden, layer.hidden},
+                   {1, gates, layer.hidden},
+                   {1, gates, layer.hidden}} {}
 
   Extents input, output, operand, state;
   Parameters<Extents> parameters;

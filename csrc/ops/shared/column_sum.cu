@@ -22,7 +22,7 @@ struct FoldJobs {
 };
 
 template <class T>
-__global__ void __launch_bounds__(kFoldThreads) fold_rows(PADDLE_OPS_IN_PLACE FoldJobs all) {
+__global__ void __launch_bounds__(kFoldThreads) fold_rows(PADDLE_OPS_GRID_CONSTANT FoldJobs all) {
   using Real = Accumulator<T>;
   int index = 0;
   while (blockIdx.x >= all.first_block[index + 1]) ++index;

@@ -18,7 +18,7 @@ struct Jobs {
 };
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) repack(PADDLE_OPS_IN_PLACE Jobs all) {
+__global__ void __launch_bounds__(kThreads) repack(PADDLE_OPS_GRID_CONSTANT Jobs all) {
   int index = 0;
   while (blockIdx.x >= all.first_block[index + 1]) ++index;
   const Repacker::Job& job = all.jobs[index];

@@ -17,7 +17,7 @@ __device__ Real exponential_for(Real x) {
   return sizeof(Out) == 2 ? flushed_exponential(x) : exponential(x);
 }
 
-// Within one unit, for a sum that is at least 1, or 0, or NaN. A division would add a branch.
+// Off by up to 1 ulp, for a sum that is at least 1, or 0, or NaN. A division would add a branch.
 __device__ inline float reciprocal(float sum) { return __fdividef(1, sum); }
 __device__ inline double reciprocal(double sum) { return 1 / sum; }
 

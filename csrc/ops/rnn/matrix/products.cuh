@@ -1,24 +1,23 @@
 // Two ways for a block to hold its units' recurrent weights in registers and multiply by them. Both cut each
 // dot product into `plan.slices` slices, read operand vectors from shared memory, and write partial sums
-// there. Forward, the gates share one operand and give a sum each; backward, each has its own operand, and
-// they add up to one sum.
+// there.
 //
 // Operands are [columns, slices, vectors, kSliceBytes], and partial sums [slices, columns, units / kGroup,
 // sums, kGroup]: whatever one thread touches in a step lies at constant offsets from one address.
 #pragma once
 
 #include "device/mma.cuh"
-#include "ops/rnn/cells/gru.cuh"
+#include "ops/rnn/layout.cuh"
 #include "ops/rnn/plan.h"
 
 namespace paddle_ops::rnn {
 
 // True float32. A thread holds one slice of one unit, and a warp's lanes read the same operands.
-template <class T, int kWords, bool kBackward>
+template <class T, int kWords, MatrixShape kShape>
 class FmaProduct {
  public:
   using Operand = float;
-  static constexpr int kWeightWords = kWords, kSliceBytes = slice_bytes(false, kWords), kGroup = 1;
+  static constexpr int kWeightWords = kWords, kSliceBytes = kShape.slice_bytes(false, kWords), kGroup = 1;
 
   __device__ explicit FmaProduct(const Plan& plan)
       : unit_(threadIdx.x % plan.units),
@@ -35,7 +34,7 @@ class FmaProduct {
   __device__ void load(const Gates& gates, const T* weight, int first_unit) {
     const int unit = first_unit + unit_;
 #pragma unroll
-    for (int gate = 0; gate < 3; ++gate) {
+    for (int gate = 0; gate < kShape.gates; ++gate) {
       const T* row = weight + int64_t(gates.offset(gate) + unit) * gates.hidden + slice_ * kDepth;
 #pragma unroll
       for (int k = 0; k < kDepth; k += 4) {
@@ -58,12 +57,12 @@ class FmaProduct {
       for (int k = 0; k < kDepth; k += 4) {
 #pragma unroll
         for (int g = 0; g < kCount; ++g) {
-          const auto operand = load_values<4>(operands + (kBackward ? g : 0) * kDepth + k);
+          const auto operand = load_values<4>(operands + (kShape.backward ? g : 0) * kDepth + k);
           for (int e = 0; e < 4; ++e) sums[g] += weights_[kFirst + g][k / 4][e] * operand[e];
         }
       }
       float* partials = partials_.at<float>(column * plan.partial_stride);
-      if constexpr (kBackward) {
+      if constexpr (kShape.backward) {
         for (int g = 1; g < kCount; ++g) sums[0] += sums[g];
         partials[0] = sums[0];
       } else {
@@ -73,10 +72,11 @@ class FmaProduct {
   }
 
  private:
-  static constexpr int kDepth = kSliceBytes / sizeof(float), kVectors = kBackward ? 3 : 1,
-                       kSums = kBackward ? 1 : 3;
+  static constexpr int kDepth = kSliceBytes / sizeof(float), kVectors = kShape.vectors(),
+                       kSums = kShape.sums();
+  static_assert(kDepth % 4 == 0 && kShape.gates * kDepth == kWords, "each gate gets whole loads of four");
 
-  Values<T, 4> weights_[3][kDepth / 4];
+  Values<T, 4> weights_[kShape.gates][kDepth / 4];
   int unit_, slice_;
   PinnedShared operands_, partials_;
 };
@@ -84,11 +84,11 @@ class FmaProduct {
 // Tensor cores, in T or, for float, in TF32. A warp holds one slice of 16 units as the MMA's tall operand,
 // and sequences are its 8 columns. The order of a sum is free, so each lane takes 16 neighbouring bytes of
 // both operands for a pair of MMAs, and every load is a whole pack.
-template <class T, int kWords, bool kBackward>
+template <class T, int kWords, MatrixShape kShape>
 class MmaProduct {
  public:
   using Operand = T;
-  static constexpr int kWeightWords = kWords, kSliceBytes = slice_bytes(true, kWords), kGroup = 2;
+  static constexpr int kWeightWords = kWords, kSliceBytes = kShape.slice_bytes(true, kWords), kGroup = 2;
 
   __device__ explicit MmaProduct(const Plan& plan)
       : unit_(threadIdx.x / kWarpSize % (plan.units / 16) * 16 + 2 * quad()),
@@ -115,7 +115,7 @@ class MmaProduct {
       const uint32_t mask = pin(inside ? ~0 : 0);
       const T* source = weight + (inside ? int64_t(unit) * gates.hidden + k : 0);
 #pragma unroll
-      for (int gate = 0; gate < 3; ++gate) {
+      for (int gate = 0; gate < kShape.gates; ++gate) {
 #pragma unroll
         for (int row = 0; row < 2; ++row) {
           const auto pack = as_mma_operand(
@@ -130,7 +130,8 @@ class MmaProduct {
   template <int kFirst, int kCount>
   __device__ void multiply(const Plan& plan, int buffer) const {
     // Each MMA waits for the last one into the same sums, so keep as many chains as registers allow.
-    constexpr int kChains = kWords == kLightWords || kCount == 1 ? 2 : 1, kResults = kBackward ? 1 : kCount;
+    constexpr int kChains = kWords == kLightWords || kCount == 1 ? 2 : 1,
+                  kResults = kShape.backward ? 1 : kCount;
     if (slice_ >= plan.slices) return;
     int first = 0;
 #pragma unroll 1
@@ -142,7 +143,7 @@ class MmaProduct {
       for (int chunk = 0; chunk < kChunks; ++chunk) {
 #pragma unroll
         for (int g = 0; g < kCount; ++g) {
-          const uint4 operand = operands[((kBackward ? g : 0) * kChunks + chunk) * 4];
+          const uint4 operand = operands[((kShape.backward ? g : 0) * kChunks + chunk) * 4];
           mma<T>(sums[g], fragments_[kFirst + g][chunk][0], operand.x, operand.y);
           mma<T>(sums[g + (kChains - 1) * kCount], fragments_[kFirst + g][chunk][1], operand.z, operand.w);
         }
@@ -154,7 +155,8 @@ class MmaProduct {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const int column = first + stored_column_ + i;
-        float2* partials = partials_.at<float2>(column * plan.partial_stride) + (kBackward ? 0 : kFirst);
+        float2* partials =
+            partials_.at<float2>(column * plan.partial_stride) + (kShape.backward ? 0 : kFirst);
         for (int g = 0; g < kResults; ++g) {
           if (column < plan.columns) partials[g] = {sums[g][i], sums[g][i + 2]};
         }
@@ -163,12 +165,16 @@ class MmaProduct {
   }
 
  private:
-  static constexpr int kChunks = kSliceBytes / 64, kVectors = kBackward ? 3 : 1, kSums = kBackward ? 1 : 3;
+  // A chunk is the depth of one pair of MMAs: a pack from each lane of a quad.
+  static constexpr int kChunks = kSliceBytes / (4 * kPackBytes), kVectors = kShape.vectors(),
+                       kSums = kShape.sums();
+  static_assert(kShape.gates * kChunks * 2 * 4 == kWords,
+                "each gate gets whole pairs of four-word fragments");
 
   __device__ static int quad() { return threadIdx.x % kWarpSize / 4; }
   __device__ static int lane_in_quad() { return threadIdx.x % 4; }
 
-  uint32_t fragments_[3][kChunks][2][4];
+  uint32_t fragments_[kShape.gates][kChunks][2][4];
   int unit_;  // this and the next are the lane's two rows of the MMA
   int slice_, loaded_column_, stored_column_;
   PinnedShared operands_, partials_;

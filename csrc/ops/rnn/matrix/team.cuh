@@ -5,7 +5,7 @@
 // different warps, so that the owners' loads and stores overlap the product; otherwise threads play both.
 //
 // A block barrier separates the product from the owners' reading of its partial sums. The exchange is the
-// other synchronisation: a block barrier, the cluster's mailboxes, or a counter in L2. Another block can be
+// other synchronisation: a block barrier, the cluster's mbarriers, or a counter in L2. Another block can be
 // one exchange ahead and no more, so whatever it writes to has two copies.
 #pragma once
 
@@ -20,15 +20,16 @@ constexpr int64_t exchange_bytes(const Plan& plan) {
   return kCounterBytes + round_up(2 * plan.operand_bytes, kCounterBytes);
 }
 
-template <class T, class Product, int kUnitsPerThread, bool kBackward>
+template <class T, class Product, int kUnitsPerThread, MatrixShape kShape>
 class TeamMatrix {
+  static_assert(kUnitsPerThread % Product::kGroup == 0, "an owner reads whole groups of partial sums");
+
  public:
   static constexpr int kWidth = kUnitsPerThread, kThreads = max_team_threads(Product::kWeightWords, kWidth),
                        kBlocksPerSm = 1;
   static constexpr bool kIsTeam = true;
-  static constexpr RingShape kRing = ring_shape(false, kWidth, sizeof(T), kBackward);
   using Units = std::array<float, kWidth>;
-  using Sums = std::array<Units, kBackward ? 1 : 3>;
+  using Sums = std::array<Units, kShape.sums()>;
 
   __device__ TeamMatrix(const Plan& plan, int hidden, char* exchange)
       : plan_(plan),
@@ -44,7 +45,7 @@ class TeamMatrix {
         operands_(dynamic_shared()),
         partials_(dynamic_shared() + plan.partials_at + min(column_, plan.columns - 1) * plan.partial_stride +
                   (unit_ - first_unit_) * kSums * sizeof(float)),
-        mailboxes_(mailboxes()),
+        mbarriers_(mbarriers()),
         exchange_(exchange + blockIdx.x / plan.blocks * exchange_bytes(plan)) {
     // Nobody writes the padding of the operands and of the slices, which must add nothing.
     for (int at = threadIdx.x * kPackBytes; at < plan.ring_at; at += blockDim.x * kPackBytes) {
@@ -54,7 +55,7 @@ class TeamMatrix {
       __syncthreads();
       return;
     }
-    Mailbox::open_all(mailboxes(), 2, plan.owners + 1);
+    Mbarrier::init_all(mbarriers(), 2, plan.owners + 1);
     cluster_sync();
   }
 
@@ -89,10 +90,12 @@ class TeamMatrix {
     if (strategy == Strategy::Cluster) {
       const auto send_to = [&](int rank) {
         char* slot = operands_.at<char>(copy() + operand_offset_);
-        for (int v = 0; v < kVectors; ++v) mailbox().send(rank, slot + v * Product::kSliceBytes, operands[v]);
+        for (int v = 0; v < kVectors; ++v)
+          mbarrier().store_async(rank, slot + v * Product::kSliceBytes, operands[v]);
       };
       if (is_owner_) {
-        // Four to a branch: a send cannot be predicated.
+        // Unrolled by hand, with a loop for the remainder: st.async cannot be predicated, so a test of the
+        // rank before each one would cost a branch each.
         int rank = 0;
 #pragma unroll 1
         for (; rank + 4 <= plan_.blocks; rank += 4) {
@@ -102,8 +105,8 @@ class TeamMatrix {
         for (; rank < plan_.blocks; ++rank) send_to(rank);
       }
       // This says that the partial sums have been read. So do the sends, but racecheck cannot see that.
-      if (in_owner_warp_) mailbox().arrive();
-      if (is_signaller_) mailbox().expect(kVectors * vector_bytes_);
+      if (in_owner_warp_) mbarrier().arrive();
+      if (is_signaller_) mbarrier().expect_bytes(kVectors * vector_bytes_);
     } else if (strategy == Strategy::Block) {
       store_to(operands_.at<char>());
       __syncthreads();
@@ -117,7 +120,7 @@ class TeamMatrix {
   // Multiplies what was last sent by the weights of kCount gates from kFirst.
   template <int kFirst, int kCount>
   __device__ void multiply(Strategy strategy) {
-    if (strategy == Strategy::Cluster) mailbox().receive_from_cluster(exchanges_ / 2);
+    if (strategy == Strategy::Cluster) mbarrier().wait_for_cluster(exchanges_ / 2);
     if (strategy == Strategy::Grid) fetch_from_l2();
     product_.template multiply<kFirst, kCount>(plan_, strategy == Strategy::Cluster ? copy() : 0);
     ++exchanges_;
@@ -136,7 +139,7 @@ class TeamMatrix {
       }
       return parts;
     };
-    if constexpr (!kBackward) totals = slice_at(-1);
+    if constexpr (!kShape.backward) totals = slice_at(-1);
     int first = 0;
 #pragma unroll 1
     do {
@@ -152,7 +155,7 @@ class TeamMatrix {
   }
 
  private:
-  static constexpr int kSums = kBackward ? 1 : 3;
+  static constexpr int kSums = kShape.sums();
 
   // Of one unit's sum among an owner's partial sums.
   __device__ static int position(int sum, int e) {
@@ -161,16 +164,16 @@ class TeamMatrix {
 
   __device__ int operand_offset() const {
     const int byte = unit_ * sizeof(typename Product::Operand), slice = byte / Product::kSliceBytes;
-    return column_ * plan_.operand_stride + byte + slice * (kBackward ? 2 : 0) * Product::kSliceBytes;
+    return column_ * plan_.operand_stride + byte + slice * (kShape.vectors() - 1) * Product::kSliceBytes;
   }
 
-  __device__ static Mailbox* mailboxes() {
-    __shared__ Mailbox both[2];
+  __device__ static Mbarrier* mbarriers() {
+    __shared__ Mbarrier both[2];
     return both;
   }
 
   __device__ int copy() const { return exchanges_ % 2 * plan_.operand_bytes; }
-  __device__ Mailbox& mailbox() const { return mailboxes_.at<Mailbox>()[exchanges_ % 2]; }
+  __device__ Mbarrier& mbarrier() const { return mbarriers_.at<Mbarrier>()[exchanges_ % 2]; }
   __device__ unsigned* counter() const { return reinterpret_cast<unsigned*>(exchange_); }
 
   __device__ void fetch_from_l2() {
@@ -193,7 +196,7 @@ class TeamMatrix {
   bool is_owner_, is_signaller_;
   int vector_bytes_;  // that a block receives
   int operand_offset_;
-  PinnedShared operands_, partials_, mailboxes_;
+  PinnedShared operands_, partials_, mbarriers_;
   char* exchange_;
   unsigned exchanges_ = 0;
 };

@@ -3,14 +3,14 @@
 // A thread owns a few hidden units of one sequence, and keeps their state, or its gradient, in float32 for
 // all steps. A Matrix (WarpMatrix or TeamMatrix) holds the recurrent weights in registers and does all the
 // synchronising: owners `send` it their values, all threads `multiply`, and owners read the `sums`. A
-// reset-before cell takes two such exchanges a step. A tile stops at its longest sequence. H is limited by
-// the card's registers.
+// step takes one or two such exchanges, as the Cell says. A tile stops at its longest sequence. H is limited
+// by the card's registers.
 //
 // A step is one warp's chain of dependent instructions, at about three cycles each and twenty a
 // branch. So steps past a sequence's end run too, under predicates, and options are decided outside the loop.
 #pragma once
 
-#include "ops/rnn/cells/gru.cuh"
+#include "ops/rnn/cells/cells.cuh"
 #include "ops/rnn/persistent/input_ring.cuh"
 #include "ops/rnn/recurrence.h"
 
@@ -60,7 +60,7 @@ struct Seat {
 
 // What the loop over steps would otherwise branch on.
 struct Options {
-  Cell cell;
+  CellOptions cell;
   const int32_t* resets;
   Strategy strategy;
 };
@@ -68,10 +68,9 @@ struct Options {
 // Runs `loop(options)`. The usual options each get a copy of the loop, in which they are constants.
 template <class Matrix, class Loop>
 __device__ void with_options_known(const Layer& layer, const Plan& plan, Loop loop) {
-  const Cell& cell = layer.cell;
+  const CellOptions& cell = layer.cell;
   const bool usual = cell.has_usual_activations() && !layer.sequences.resets;
-  const Cell known{cell.reset_after, cell.update_first, cell.update_keeps_state, Activation::Tanh,
-                   Activation::Sigmoid};
+  const CellOptions known = cell.with_usual_activations();
   if (!usual || plan.strategy == Strategy::Grid)
     return loop(Options{cell, layer.sequences.resets, plan.strategy});
   if (Matrix::kIsTeam && plan.strategy == Strategy::Cluster)
@@ -79,17 +78,19 @@ __device__ void with_options_known(const Layer& layer, const Plan& plan, Loop lo
   loop(Options{known, nullptr, Strategy::Block});
 }
 
-template <class T, bool kResetAfter, class Matrix, class Ring>
+template <class T, class Cell, class Matrix, class Ring>
 __device__ void run_tile(const ForwardRecurrence& params, const Plan& plan, const Seat& seat, Matrix& matrix,
                          Ring& ring) {
   using Units = typename Matrix::Units;
-  constexpr int kWidth = Matrix::kWidth;
+  constexpr int kWidth = Matrix::kWidth, kSlots = Cell::shape().slots;
+  constexpr int kGates = Cell::shape().gates, kJoint = Cell::shape().joint_gates,
+                kDirect = Cell::shape().direct_gates;
   const Layer& layer = params.layer;
 
   // A step's flag says whether the state is reset after it.
   const auto prefetch = [&](int step, const int32_t* resets) {
     const T* row = seat.in_rows<const T>(params.projected, layer, step, params.projected_gates);
-    for (int gate = 0; gate < 3; ++gate) ring.fetch(gate, row + seat.gates.offset(gate), seat.has(step));
+    for (int gate = 0; gate < kGates; ++gate) ring.fetch(gate, row + seat.gates.offset(gate), seat.has(step));
     if (resets) ring.fetch_flag(resets + seat.row(step + 1), seat.has(step + 1));
     ring.turn();
   };
@@ -97,11 +98,12 @@ __device__ void run_tile(const ForwardRecurrence& params, const Plan& plan, cons
   for (int step = 0; step < Ring::kStages - 1 && matrix.in_owner_warp(); ++step)
     prefetch(step, layer.sequences.resets);
 
-  Units state{}, candidate_bias{};
+  Units state{};
+  Slots<Cell, Units> biases{};  // the Matrix adds those of its own sums
   if (seat.taken) {
-    const Biases<T, kWidth> biases(layer, seat.direction, seat.unit);
-    matrix.set_biases({biases.reset, biases.update, biases.recurrent});
-    candidate_bias = biases.candidate;
+    biases = load_biases<Cell, T, kWidth>(layer, seat.direction, seat.unit);
+    matrix.set_biases(
+        array_of<0, kGates>([&](int gate) { return biases[Cell::shape().recurrent_sum(gate)]; }));
     const bool is_reset = layer.sequences.resets && seat.has(0) && layer.sequences.resets[seat.row(0)];
     state = zero_if(is_reset, load_state<T, kWidth>(layer, layer.initial_state, seat.in_states(layer)));
   }
@@ -109,17 +111,18 @@ __device__ void run_tile(const ForwardRecurrence& params, const Plan& plan, cons
 
   with_options_known<Matrix>(layer, plan, [&](const Options options) {
     const auto& [cell, resets, strategy] = options;
-    Units reset{}, update{}, candidate{}, recurrent{}, next{};
+    Slots<Cell, Units> slots{};
+    Units next{};
     const auto open_gates = [&](const typename Matrix::Sums& sums) {
-      reset = ring.read(kReset) + sums[kReset];
-      update = ring.read(kUpdate) + sums[kUpdate];
-      activate_gates(options.cell, reset, update);
+#pragma unroll
+      for (int gate = 0; gate < kJoint; ++gate) slots[gate] = ring.read(gate) + sums[gate];
+      Cell::open(options.cell, slots);
     };
+    // A step's results are stored during the next one, while its state is on its way to the team.
     const auto finish = [&](int step) {
       store_if(seat.has(step), seat.in_rows<T>(params.output, layer, step, 1), narrow<T>(next));
-      store_gates_if(seat.has(step) && params.gates, seat.gates,
-                     seat.in_rows<T>(params.gates, layer, step, kSavedGates),
-                     std::array{reset, update, candidate, recurrent});
+      store_slots_if(seat.has(step) && params.gates, seat.gates,
+                     seat.in_rows<T>(params.gates, layer, step, kSlots), slots);
     };
 
 #pragma unroll 1
@@ -130,21 +133,23 @@ __device__ void run_tile(const ForwardRecurrence& params, const Plan& plan, cons
         prefetch(step + Ring::kStages - 1, resets);
         ring.await();
       }
-      reset = update = candidate = recurrent = next = {};  // frees their registers for the product
-      matrix.template multiply<kReset, kResetAfter ? 3 : 2>(strategy);
-      if constexpr (!kResetAfter) {
+      slots = {}, next = {};  // frees their registers for the product
+      matrix.template multiply<0, kDirect>(strategy);
+      if constexpr (Cell::shape().exchanges() == 2) {
         if (matrix.in_owner_warp()) open_gates(matrix.sums());
-        matrix.send(strategy, std::array<Units, 1>{reset * state});
-        matrix.template multiply<kCandidate, 1>(strategy);
+        matrix.send(strategy, std::array<Units, 1>{Cell::operand(slots, state)});
+        matrix.template multiply<kDirect, kGates - kDirect>(strategy);
       }
       if (!matrix.in_owner_warp()) continue;
 
       const auto sums = matrix.sums();
-      if constexpr (kResetAfter) open_gates(sums);
-      recurrent = sums[kCandidate];
-      candidate = ring.read(kCandidate) + candidate_bias + (kResetAfter ? reset * recurrent : recurrent);
-      candidate = activate_simple(cell.activation, candidate);
-      next = blend(cell, update, candidate, state);
+      if constexpr (Cell::shape().exchanges() == 1) open_gates(sums);
+#pragma unroll
+      for (int gate = kJoint; gate < kGates; ++gate) {
+        slots[Cell::shape().recurrent_sum(gate)] = sums[gate];
+        slots[gate] = ring.read(gate) + biases[gate];
+      }
+      next = Cell::close(cell, slots, state);
       state = choose(seat.has(step), zero_if(resets && ring.flag(), next), state);
     }
     finish(seat.tile_steps - 1);
@@ -152,19 +157,21 @@ __device__ void run_tile(const ForwardRecurrence& params, const Plan& plan, cons
   if (seat.taken) store_state<T>(layer, params.final_state, seat.in_states(layer), state);
 }
 
-template <class T, bool kResetAfter, class Matrix, class Ring>
+template <class T, class Cell, class Matrix, class Ring>
 __device__ void run_tile(const BackwardRecurrence& params, const Plan& plan, const Seat& seat, Matrix& matrix,
                          Ring& ring) {
   using Units = typename Matrix::Units;
-  constexpr int kPrevious = kSavedGates, kGradOutput = kSavedGates + 1;
+  constexpr int kGates = Cell::shape().gates, kDirect = Cell::shape().direct_gates,
+                kSlots = Cell::shape().slots;
+  constexpr int kPrevious = kSlots, kGradOutput = kSlots + 1;  // in the ring
   const Layer& layer = params.layer;
   const T* initial_state = static_cast<const T*>(layer.initial_operand) + seat.in_states(layer);
 
   const auto prefetch = [&](int step, const int32_t* resets) {
     const bool live = seat.has(step);
-    const T* row = seat.in_rows<const T>(params.gates, layer, step, kSavedGates);
-    for (int gate = 0; gate < (kResetAfter ? 4 : 3); ++gate)
-      ring.fetch(gate, row + seat.gates.offset(gate), live);
+    const T* row = seat.in_rows<const T>(params.gates, layer, step, kSlots);
+    for (int slot = 0; slot < Cell::kSlotsReadBack; ++slot)
+      ring.fetch(slot, row + seat.gates.offset(slot), live);
     const T* earlier_output = seat.in_rows<const T>(params.output, layer, step - 1, 1);
     ring.fetch(kPrevious, step == 0 ? initial_state : earlier_output,
                live & (step > 0 | layer.initial_state != nullptr));
@@ -187,45 +194,38 @@ __device__ void run_tile(const BackwardRecurrence& params, const Plan& plan, con
 #pragma unroll 1
     for (int step = seat.tile_steps - 1; step >= 0; --step) {
       const bool live = seat.has(step);
-      Units previous{}, reset{}, direct{}, grad_reset{}, grad_update{}, grad_candidate{}, fourth{};
+      Units previous{};
+      Slots<Cell, Units> saved{};
+      typename Cell::template Gradients<Units> grads;
       bool was_reset = false;
+      const auto recurrent_gradient = [&](int gate) {
+        return grads.slots[Cell::shape().recurrent_gradient(gate)];
+      };
 
       if (matrix.in_owner_warp()) {
         ring.await();
         was_reset = resets && ring.flag();
         previous = zero_if(was_reset, ring.read(kPrevious));
-        reset = ring.read(kReset);
-        const BlendGradients blended(cell, grad + ring.read(kGradOutput), ring.read(kUpdate),
-                                     ring.read(kCandidate), previous);
-        direct = blended.state, grad_update = blended.update, grad_candidate = blended.candidate;
-        if constexpr (kResetAfter) {
-          grad_reset =
-              through_activation(cell.gate_activation, grad_candidate * ring.read(kRecurrent), reset);
-          fourth = grad_candidate * reset;
-        }
+#pragma unroll
+        for (int slot = 0; slot < Cell::kSlotsReadBack; ++slot) saved[slot] = ring.read(slot);
+        grads = {cell, grad + ring.read(kGradOutput), saved, previous};
       }
-      if constexpr (kResetAfter) {
-        matrix.send(strategy, std::array{grad_reset, grad_update, fourth});
-      } else {
-        matrix.send(strategy, std::array<Units, 1>{grad_candidate});
-        matrix.template multiply<kCandidate, 1>(strategy);
-        if (matrix.in_owner_warp()) {
-          const Units grad_operand = matrix.sums()[0];
-          grad_reset = through_activation(cell.gate_activation, grad_operand * previous, reset);
-          direct = direct + grad_operand * reset;
-          fourth = reset * previous;
-        }
-        matrix.send(strategy, std::array{grad_reset, grad_update});
+      if constexpr (Cell::shape().exchanges() == 2) {
+        matrix.send(strategy, array_of<kDirect, kGates>(recurrent_gradient));
+        matrix.template multiply<kDirect, kGates - kDirect>(strategy);
+        if (matrix.in_owner_warp()) grads.add_operand(cell, matrix.sums()[0], saved, previous);
       }
+      matrix.send(strategy, array_of<0, kDirect>(recurrent_gradient));
 
       if (matrix.in_owner_warp()) {
         store_if(live, seat.in_rows<T>(params.previous_states, layer, step, 1), narrow<T>(previous));
-        store_gates_if(live, seat.gates, seat.in_rows<T>(params.grad_gates, layer, step, kSavedGates),
-                       std::array{grad_reset, grad_update, grad_candidate, fourth});
+        store_slots_if(live, seat.gates, seat.in_rows<T>(params.grad_gates, layer, step, kSlots),
+                       grads.slots);
         prefetch(step - Ring::kStages, resets);
       }
-      matrix.template multiply<kReset, kResetAfter ? 3 : 2>(strategy);
-      if (matrix.in_owner_warp()) grad = choose(live, zero_if(was_reset, direct + matrix.sums()[0]), grad);
+      matrix.template multiply<0, kDirect>(strategy);
+      if (matrix.in_owner_warp())
+        grad = choose(live, zero_if(was_reset, grads.state + matrix.sums()[0]), grad);
     }
   });
   if (seat.taken && params.grad_initial_state) {
@@ -233,19 +233,21 @@ __device__ void run_tile(const BackwardRecurrence& params, const Plan& plan, con
   }
 }
 
-template <class T, class Matrix, bool kResetAfter, class Recurrence>
+template <class T, class Cell, class Matrix, class Recurrence>
 __global__ void __launch_bounds__(Matrix::kThreads, Matrix::kBlocksPerSm)
-    persistent(PADDLE_OPS_IN_PLACE Recurrence params, PADDLE_OPS_IN_PLACE Plan plan, unsigned first_job,
-               char* exchange) {
+    persistent(PADDLE_OPS_GRID_CONSTANT Recurrence params, PADDLE_OPS_GRID_CONSTANT Plan plan,
+               unsigned first_job, char* exchange) {
   const Layer& layer = params.layer;
   Matrix matrix(plan, layer.hidden, exchange);
-  InputRing<T, Matrix::kWidth, Matrix::kRing> ring(dynamic_shared() + plan.ring_at,
-                                                   matrix.in_owner_warp() ? matrix.owner() : 0);
+  constexpr RingShape kRing = ring_shape(Cell::shape(), !Matrix::kIsTeam, Matrix::kWidth, sizeof(T),
+                                         std::is_same_v<Recurrence, BackwardRecurrence>);
+  InputRing<T, Matrix::kWidth, kRing> ring(dynamic_shared() + plan.ring_at,
+                                           matrix.in_owner_warp() ? matrix.owner() : 0);
   await_previous_kernel();
 
-  const Gates gates{layer.hidden, !kResetAfter && layer.cell.update_first};
-  const Seat seat(layer, gates, plan, first_job + blockIdx.x / plan.blocks, matrix.column(), matrix.unit());
-  run_tile<T, kResetAfter>(params, plan, seat, matrix, ring);
+  const Seat seat(layer, gates_of<Cell>(layer), plan, first_job + blockIdx.x / plan.blocks, matrix.column(),
+                  matrix.unit());
+  run_tile<T, Cell>(params, plan, seat, matrix, ring);
 }
 
 }  // namespace paddle_ops::rnn

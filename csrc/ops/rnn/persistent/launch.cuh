@@ -18,21 +18,21 @@ inline const char* persistent_name(Strategy strategy, bool backward) {
 }
 
 // Calls `body.operator()<Matrix>()` with the plan's Matrix.
-template <class T, bool kBackward, class Body>
+template <class T, MatrixShape kShape, class Body>
 void with_matrix(const Plan& plan, Body&& body) {
   constexpr bool kFloat = std::is_same_v<T, float>;
   if (plan.strategy == Strategy::Warp) {
     return with_constant<kFloat ? 4 : 8, 8, 16, 32, 64>(
-        plan.units, [&]<int kUnits>() { body.template operator()<WarpMatrix<T, kUnits, kBackward>>(); });
+        plan.units, [&]<int kUnits>() { body.template operator()<WarpMatrix<T, kUnits, kShape>>(); });
   }
   with_constant<kLightWords, kHeavyWords>(plan.words, [&]<int kWords>() {
     if (plan.tensor_cores) {
       with_constant<2, 4>(plan.width, [&]<int kWidth>() {
-        body.template operator()<TeamMatrix<T, MmaProduct<T, kWords, kBackward>, kWidth, kBackward>>();
+        body.template operator()<TeamMatrix<T, MmaProduct<T, kWords, kShape>, kWidth, kShape>>();
       });
     } else {
       with_constant<1, kFloat ? 4 : 1>(plan.width, [&]<int kWidth>() {
-        body.template operator()<TeamMatrix<T, FmaProduct<T, kWords, kBackward>, kWidth, kBackward>>();
+        body.template operator()<TeamMatrix<T, FmaProduct<T, kWords, kShape>, kWidth, kShape>>();
       });
     }
   });
@@ -49,17 +49,17 @@ void run_persistent(Context& context, const Recurrence& params, const Plan& plan
     exchange = static_cast<char*>(context.scratch(bytes));
     fill_bytes(context, exchange, bytes, 0);
   }
-  with_matrix<T, kBackward>(plan, [&]<class Matrix>() {
-    const auto kernel = params.layer.cell.reset_after ? persistent<T, Matrix, true, Recurrence>
-                                                      : persistent<T, Matrix, false, Recurrence>;
-    LaunchShape shape = plan.shape;
-    shape.starts_early =
-        plan.shape.grid == plan.shape.cluster;  // a lone block or cluster has nobody to crowd
-    for (int64_t job = 0; job < plan.jobs; job += shape.grid / plan.blocks) {
-      shape.grid = std::min(shape.grid, (plan.jobs - job) * plan.blocks);
-      launch(context, persistent_name(plan.strategy, kBackward), kernel, shape, params, plan, job,
-             exchange + job * exchange_bytes(plan));
-    }
+  LaunchShape shape = plan.shape;
+  // A lone block or cluster that starts while the kernel before it still runs takes no SM that it needs.
+  shape.starts_early = plan.shape.grid == plan.shape.cluster;
+  with_cell(params.layer.cell, [&]<class Cell>() {
+    with_matrix<T, MatrixShape{Cell::shape().gates, kBackward}>(plan, [&]<class Matrix>() {
+      for (int64_t job = 0; job < plan.jobs; job += shape.grid / plan.blocks) {
+        shape.grid = std::min(shape.grid, (plan.jobs - job) * plan.blocks);
+        launch(context, persistent_name(plan.strategy, kBackward), persistent<T, Cell, Matrix, Recurrence>,
+               shape, params, plan, job, exchange + job * exchange_bytes(plan));
+      }
+    });
   });
 }
 

@@ -9,9 +9,10 @@ namespace {
 
 constexpr int kThreads = 2 * kWarpSize;
 
-template <class T, int kRows, int kWidth, Pass kPass>
-__global__ void __launch_bounds__(kThreads) dot_step(PADDLE_OPS_IN_PLACE Step step) {
-  constexpr int kGates = kPass == Pass::ResetState ? 1 : 3;
+template <class T, class Cell, int kRows, int kWidth, Pass kPass>
+__global__ void __launch_bounds__(kThreads) dot_step(PADDLE_OPS_GRID_CONSTANT StepParams step) {
+  constexpr CellShape kShape = Cell::shape();
+  constexpr int kGates = kPass == Pass::Operand ? Cell::kOperandGates : kShape.gates;
   using Real = Accumulator<T>;
   const Layer& layer = step.layer;
   const int64_t batch = layer.sequences.batch,
@@ -22,7 +23,7 @@ __global__ void __launch_bounds__(kThreads) dot_step(PADDLE_OPS_IN_PLACE Step st
   await_previous_kernel();
 
   // Fetched before the products, to share their wait for memory.
-  const StepUnits<T, 1> own(step, direction, unit);
+  const StepUnits<T, Cell, 1> own(step, direction, unit);
   const auto before = own.load(sequence);
 
   const bool of_state = threadIdx.x >= kWarpSize;
@@ -31,46 +32,47 @@ __global__ void __launch_bounds__(kThreads) dot_step(PADDLE_OPS_IN_PLACE Step st
                                                    : layer.parameters[direction].weight_ih);
   const T* vectors = static_cast<const T*>(of_state ? layer.initial_operand : layer.input);
   const int64_t first_vector = of_state ? direction * batch : 0;
-  Real sums[kRows][3] = {};
+  Real sums[kRows][kGates] = {};
 #pragma unroll 2
   for (int64_t k = threadIdx.x % kWarpSize * kWidth; vectors && k < depth; k += kWarpSize * kWidth) {
-    Values<T, kWidth> weights[3];
+    Values<T, kWidth> weights[kGates];
     for (int gate = 0; gate < kGates; ++gate) {
-      weights[gate] = load_values<kWidth>(weight + (gates_of(layer).offset(gate) + unit) * depth + k);
+      weights[gate] = load_values<kWidth>(weight + (gates_of<Cell>(layer).offset(gate) + unit) * depth + k);
     }
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       const int64_t at = (first_vector + min(first + row, batch - 1)) * depth + k;
       const auto vector = load_values<kWidth>(vectors + at);
-      const auto gated = kPass == Pass::ResetBefore && of_state
-                             ? load_values<kWidth>(static_cast<const T*>(step.reset_states) + at)
-                             : vector;
+      const auto operand = kGates > kShape.direct_gates && of_state
+                               ? load_values<kWidth>(static_cast<const T*>(step.operands) + at)
+                               : vector;
       for (int gate = 0; gate < kGates; ++gate) {
         for (int e = 0; e < kWidth; ++e)
-          sums[row][gate] += weights[gate][e] * (gate == kCandidate ? gated : vector)[e];
+          sums[row][gate] += weights[gate][e] * (gate < kShape.direct_gates ? vector : operand)[e];
       }
     }
   }
 
-  __shared__ Real totals[2][kRows][3];
+  __shared__ Real totals[2][kRows][kGates];
 #pragma unroll
   for (int row = 0; row < kRows; ++row) {
-    for (int gate = 0; gate < 3; ++gate) {
-      const Real total = gate < kGates ? sum_lanes(sums[row][gate]) : 0;
+    for (int gate = 0; gate < kGates; ++gate) {
+      const Real total = sum_lanes(sums[row][gate]);
       if (threadIdx.x % kWarpSize == 0) totals[of_state][row][gate] = total;
     }
   }
   __syncthreads();
   if (sequence >= batch) return;
 
-  const auto from_input = [&](int gate) { return std::array{totals[0][threadIdx.x][gate]}; };
-  const auto from_state = [&](int gate) {
-    return zero_if(before.flags.reset, std::array{totals[1][threadIdx.x][gate]});
-  };
-  own.finish(layer.cell, sequence,
-             {from_input(kReset) + from_state(kReset), from_input(kUpdate) + from_state(kUpdate),
-              from_input(kCandidate), from_state(kCandidate)},
-             before);
+  typename StepUnits<T, Cell, 1>::Sums slots{};
+#pragma unroll
+  for (int gate = 0; gate < kGates; ++gate) {
+    const Real from_state = before.flags.reset ? 0 : totals[1][threadIdx.x][gate];
+    slots[gate] = {totals[0][threadIdx.x][gate]};
+    slots[kShape.recurrent_sum(gate)] = {gate < kShape.joint_gates ? slots[gate][0] + from_state
+                                                                   : from_state};
+  }
+  own.finish(layer.cell, sequence, slots, before);
 }
 
 }  // namespace
@@ -78,15 +80,16 @@ __global__ void __launch_bounds__(kThreads) dot_step(PADDLE_OPS_IN_PLACE Step st
 void run_dot_step(Context& context, const ForwardParams& params) {
   const Layer& layer = params.layer;
   const int rows = layer.sequences.batch == 1 ? 1 : kDotRows;
-  for_each_pass(context, params, [&](const Step& step) {
+  for_each_pass(context, params, [&](const StepParams& step) {
     const LaunchShape shape{ceil_div(layer.sequences.batch, rows) * layer.directions * step.padded_hidden,
                             kThreads};
-    with_float_type(layer.dtype, [&]<class T>() {
+    with_type_and_cell(layer, [&]<class T, class Cell>() {
       const bool packed = layer.hidden % kPackWidth<T> == 0 && layer.input_size % kPackWidth<T> == 0;
       with_constant<1, kPackWidth<T>>(packed ? kPackWidth<T> : 1, [&]<int kWidth>() {
         with_constant<1, kDotRows>(rows, [&]<int kRows>() {
-          with_constant<Pass::ResetAfter, Pass::ResetState, Pass::ResetBefore>(step.pass, [&]<Pass kPass>() {
-            launch(context, "gru_single_step", dot_step<T, kRows, kWidth, kPass>, shape, step);
+          constexpr Pass kFirstPass = Cell::shape().exchanges() == 2 ? Pass::Operand : Pass::Results;
+          with_constant<kFirstPass, Pass::Results>(step.pass, [&]<Pass kPass>() {
+            launch(context, "gru_single_step", dot_step<T, Cell, kRows, kWidth, kPass>, shape, step);
           });
         });
       });

@@ -1,5 +1,5 @@
 // One step of many sequences, for any sizes, type and card. A block owns a tile of sequences by units, with
-// all three gates. It multiplies the state and then the input, through a ring of stages in shared memory with
+// all gates. It multiplies the state and then the input, through a ring of stages in shared memory with
 // a barrier a stage. Rows there are swizzled: their packs' numbers are XORed with their own. The warps' sums
 // then meet in that memory, and `finish_tile` applies the cell.
 #include "device/mma.cuh"
@@ -14,10 +14,12 @@ constexpr int kStages = StepTile::kStages;
 template <class T>
 using WarpSums = Accumulator<T>[2][2][4];
 
-template <class T, bool kTensorCores, StepTile kTile>
+template <class T, class Cell, bool kTensorCores, StepTile kTile>
 class TileProduct {
  public:
-  WarpSums<T> sums[3] = {};  // by gate
+  static constexpr int kGates = Cell::shape().gates, kJoint = Cell::shape().joint_gates;
+
+  WarpSums<T> sums[kGates] = {};
 
   __device__ TileProduct()
       : slots_(dynamic_shared() + copied_row() * kRowBytes +
@@ -45,10 +47,10 @@ class TileProduct {
     return threadIdx.x / kWarpSize / kTile.warps_down / kTile.warps_across;
   }
 
-  // Adds the product of the tile's rows of vectors[batch, depth] and of weight[3H, depth], for the two gates,
-  // the candidate, or all. Rows past the last keep what the stage held.
+  // Adds the product of the tile's rows of vectors[batch, depth] and of weight[G H, depth], for the joint
+  // gates, the others, or all. Rows past the last keep what the stage held.
   __device__ void add(const Layer& layer, const T* vectors, int64_t first_sequence, const T* weight,
-                      int first_unit, int64_t depth, bool to_gates, bool to_candidate) {
+                      int first_unit, int64_t depth, bool to_joint, bool to_others) {
     const int own = threadIdx.x % kRowPacks * kWidth;
     const T* sources[kCopies];
     unsigned present = 0;
@@ -59,7 +61,7 @@ class TileProduct {
       const bool is_vector = i * kRowsAtOnce < kTile.sequences();
       const bool exists = is_vector ? first_sequence + row < layer.sequences.batch : unit < layer.hidden;
       const int64_t index =
-          is_vector ? first_sequence + row : gates_of(layer).offset(in_weight / kTile.units()) + unit;
+          is_vector ? first_sequence + row : gates_of<Cell>(layer).offset(in_weight / kTile.units()) + unit;
       sources[i] = (is_vector ? vectors : weight) + (exists ? index * depth : 0) + own;
       present |= exists << i;
     }
@@ -72,10 +74,10 @@ class TileProduct {
       if (k < depth)
         copy(sources, present, k, min(depth - k, int64_t(2 * kDepth)) - own, depth % kWidth == 0, filling);
       commit_copies();
-      filling = filling == (kStages - 1) * kTile.stage_bytes() ? 0 : filling + kTile.stage_bytes();
+      filling = filling == (kStages - 1) * kStageBytes ? 0 : filling + kStageBytes;
       if (k < (kStages - 1) * kDepth) continue;
-      if (to_gates) multiply<kReset, 2>(filling);
-      if (to_candidate) multiply<kCandidate, 1>(filling);
+      if (to_joint) multiply<0, kJoint>(filling);
+      if (to_others) multiply<kJoint, kGates - kJoint>(filling);
     }
     __syncthreads();
   }
@@ -83,8 +85,13 @@ class TileProduct {
  private:
   static constexpr int kWidth = kPackWidth<T>, kRowBytes = kTile.row_bytes();
   static constexpr int kRowPacks = kRowBytes / kPackBytes, kDepth = kRowPacks * kWidth;
-  static constexpr int kRowsAtOnce = kTile.threads() / kRowPacks,
-                       kCopies = (kTile.sequences() + 3 * kTile.units()) / kRowsAtOnce;
+  static constexpr int kRowsAtOnce = kTile.threads() / kRowPacks;
+  static constexpr int kStageRows = kTile.stage_rows(Cell::shape()), kStageBytes = kStageRows * kRowBytes;
+  static constexpr int kCopies = kStageRows / kRowsAtOnce;  // by each thread, to fill a stage
+  static_assert(kRowPacks % 8 == 0 && kRowsAtOnce % 8 == 0, "the swizzle repeats every 8 packs and 8 rows");
+  static_assert(kTile.sequences() % kRowsAtOnce == 0 && kStageRows % kRowsAtOnce == 0,
+                "a copy is of vectors or of weights, never of both");
+  static_assert(kCopies <= 32, "`present` has a bit for each");
 
   __device__ static int copied_row() { return threadIdx.x / kRowPacks; }
 
@@ -165,12 +172,13 @@ class TileProduct {
   int vector_swizzle_, weight_swizzle_;
 };
 
-template <class T, bool kTensorCores, bool kLarge>
+template <class T, class Cell, bool kTensorCores, bool kLarge>
 __global__ void __launch_bounds__(step_tile(kLarge).threads(), sizeof(T) == 8 ? 1
                                                                : kLarge       ? 1 + kTensorCores
                                                                               : 3)
-    tiled_step(PADDLE_OPS_IN_PLACE Step step) {
+    tiled_step(PADDLE_OPS_GRID_CONSTANT StepParams step) {
   using Real = Accumulator<T>;
+  constexpr CellShape kShape = Cell::shape();
   constexpr StepTile kTile = step_tile(kLarge);
   constexpr int kStride = sums_stride(kTile.units());
   const Layer& layer = step.layer;
@@ -179,54 +187,53 @@ __global__ void __launch_bounds__(step_tile(kLarge).threads(), sizeof(T) == 8 ? 
             direction = blockIdx.x / across % layer.directions;
   const int64_t first_sequence = int64_t(blockIdx.x / across / layer.directions) * kTile.sequences();
   const Parameters<const void*>& parameters = layer.parameters[direction];
-  TileProduct<T, kTensorCores, kTile> product;
+  TileProduct<T, Cell, kTensorCores, kTile> product;
   const int first_row = product.warp_down() * 32 + product.own_sequence();
   await_previous_kernel();
 
   // One loop over the terms keeps one copy of the product's code.
-  enum Term { kResetState, kState, kInput };
-  WarpSums<T> recurrent = {};
+  enum Term { kOperand, kState, kInput };
+  constexpr bool kAllDirect = kShape.exchanges() == 1;
+  const bool has_operand = !kAllDirect && step.pass == Pass::Results;
+  WarpSums<T> recurrent[kShape.sums() - kShape.gates] = {};  // of the gates that are not joint
 #pragma unroll 1
-  for (int term = !layer.initial_state             ? kInput
-                  : step.pass == Pass::ResetBefore ? kResetState
-                                                   : kState;
-       term <= kInput; ++term) {
-    const T* states = static_cast<const T*>(term == kState ? layer.initial_operand : step.reset_states) +
+  for (int term = !layer.initial_state ? kInput : has_operand ? kOperand : kState; term <= kInput; ++term) {
+    const T* states = static_cast<const T*>(term == kState ? layer.initial_operand : step.operands) +
                       state_offset(layer, direction, 0, 0);
     product.add(layer, term == kInput ? static_cast<const T*>(layer.input) : states, first_sequence,
                 static_cast<const T*>(term == kInput ? parameters.weight_ih : parameters.weight_hh),
-                first_unit, term == kInput ? layer.input_size : layer.hidden, term != kResetState,
-                step.pass == Pass::ResetAfter || (step.pass == Pass::ResetBefore && term != kState));
+                first_unit, term == kInput ? layer.input_size : layer.hidden, kAllDirect || term != kOperand,
+                kAllDirect || (has_operand && term != kState));
     if (term != kState) continue;
 #pragma unroll
     for (int row = 0; row < 4; ++row) {
       const bool was_reset = StepFlags(step, first_sequence + first_row + 8 * row).reset;
-      for (int i = 0; i < 3 * 4; ++i) {
+      for (int i = 0; i < kShape.gates * 4; ++i) {
         Real& sum = product.sums[i / 4][row / 2][i / 2 % 2][row % 2 * 2 + i % 2];
         sum = was_reset ? 0 : sum;
       }
     }
-    memcpy(recurrent, product.sums[kCandidate], sizeof(recurrent));
-    memset(product.sums[kCandidate], 0, sizeof(recurrent));
+    memcpy(recurrent, product.sums[kShape.joint_gates], sizeof(recurrent));
+    memset(product.sums[kShape.joint_gates], 0, sizeof(recurrent));
   }
 
   Real* tile = reinterpret_cast<Real*>(dynamic_shared());
-  Real* own = tile + (product.warp_deep() * kSavedGates * kTile.sequences() + first_row) * kStride +
+  Real* own = tile + (product.warp_deep() * kShape.sums() * kTile.sequences() + first_row) * kStride +
               product.warp_across() * 16 + product.own_unit();
 #pragma unroll
-  for (int gate = 0; gate < kSavedGates; ++gate) {
-    const WarpSums<T>& sums = gate == kRecurrent ? recurrent : product.sums[min(gate, kCandidate)];
+  for (int sum = 0; sum < kShape.sums(); ++sum) {
+    const WarpSums<T>& sums = sum < kShape.gates ? product.sums[sum] : recurrent[sum - kShape.gates];
 #pragma unroll
     for (int row = 0; row < 4; ++row) {
       for (int n = 0; n < 2; ++n) {
         const Real* pair = sums[row / 2][n] + row % 2 * 2;
-        store_values(own + (gate * kTile.sequences() + 8 * row) * kStride + 8 * n,
+        store_values(own + (sum * kTile.sequences() + 8 * row) * kStride + 8 * n,
                      std::array{pair[0], pair[1]});
       }
     }
   }
   __syncthreads();
-  finish_tile<T, 1, kTile.sequences(), kTile.units(), kTile.warps_deep, kTile.threads()>(
+  finish_tile<T, Cell, 1, kTile.sequences(), kTile.units(), kTile.warps_deep, kTile.threads()>(
       step, tile, direction, first_sequence, first_unit);
 }
 
@@ -235,17 +242,17 @@ __global__ void __launch_bounds__(step_tile(kLarge).threads(), sizeof(T) == 8 ? 
 void run_tiled_step(Context& context, const ForwardParams& params, bool large) {
   const Layer& layer = params.layer;
   const bool tensor_cores = uses_tensor_cores(layer.dtype, layer.allow_tf32, context.device);
-  for_each_pass(context, params, [&](const Step& step) {
-    with_float_type(layer.dtype, [&]<class T>() {
+  for_each_pass(context, params, [&](const StepParams& step) {
+    with_type_and_cell(layer, [&]<class T, class Cell>() {
       with_constant<(sizeof(T) == 2), (sizeof(T) <= 4)>(tensor_cores, [&]<bool kTensorCores>() {
         with_constant<false, true>(large, [&]<bool kLarge>() {
           constexpr StepTile kTile = step_tile(kLarge);
           const int64_t tiles = ceil_div(layer.sequences.batch, kTile.sequences()) *
                                 ceil_div(step.padded_hidden, kTile.units());
-          launch(context, "gru_tiled_step", tiled_step<T, kTensorCores, kLarge>,
+          launch(context, "gru_tiled_step", tiled_step<T, Cell, kTensorCores, kLarge>,
                  {.grid = tiles * layer.directions,
                   .block = kTile.threads(),
-                  .shared_bytes = kTile.shared_bytes(layer.dtype)},
+                  .shared_bytes = kTile.shared_bytes(Cell::shape(), layer.dtype)},
                  step);
         });
       });

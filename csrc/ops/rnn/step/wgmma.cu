@@ -1,7 +1,7 @@
 // One step of very many sequences on Hopper, where the products set the time. A block owns 64 or 128
-// sequences by 64 units, with all three gates. A TilePipeline multiplies the state and then the input, so no
+// sequences by 64 units, with all gates. A TilePipeline multiplies the state and then the input, so no
 // projection is stored; the sums then meet in the pipeline's memory, and `finish_tile` applies the cell. For
-// reset-after cells, sizes that are whole packs, and sequences that step together.
+// cells with one exchange, sizes that are whole packs, and sequences that step together.
 #include "device/tile_pipeline.cuh"
 #include "ops/rnn/step/finish.cuh"
 
@@ -11,7 +11,7 @@ namespace {
 // The warps beyond the pipeline's only help to finish, which would otherwise take a third of the time.
 constexpr int kUnits = kWgmmaStepUnits, kThreads = 512, kStride = sums_stride(kUnits);
 constexpr int stages(int groups) { return groups == 1 ? 6 : 4; }
-constexpr int gate_bytes(int groups) { return groups * kBoxRows * kStride * sizeof(float); }
+constexpr int sum_bytes(int groups) { return groups * kBoxRows * kStride * sizeof(float); }
 
 // vectors[time] @ weight^T.
 struct Term {
@@ -19,11 +19,14 @@ struct Term {
   int time, depth;
 };
 
-template <class T, int kGroups>
+template <class T, class Cell, int kGroups>
 __global__ void __launch_bounds__(kThreads, 1)
-    wgmma_step(PADDLE_OPS_IN_PLACE Step step, PADDLE_OPS_IN_PLACE Term state, PADDLE_OPS_IN_PLACE Term input,
-               int direction) {
-  using Pipeline = TilePipeline<T, kGroups, 3>;
+    wgmma_step(PADDLE_OPS_GRID_CONSTANT StepParams step, PADDLE_OPS_GRID_CONSTANT Term state,
+               PADDLE_OPS_GRID_CONSTANT Term input, int direction) {
+  constexpr CellShape kShape = Cell::shape();
+  static_assert(kShape.gates * sum_bytes(kGroups) <= stages(kGroups) * (kGroups + kShape.gates) * kBoxBytes,
+                "the gates' sums fit over the stages");
+  using Pipeline = TilePipeline<T, kGroups, kShape.gates>;
   constexpr int kSequences = kGroups * kBoxRows, kTiles = kUnits / 8;
   const unsigned across = ceil_div(step.layer.hidden, kUnits);
   const int first_unit = blockIdx.x % across * kUnits, first_sequence = blockIdx.x / across * kSequences;
@@ -32,8 +35,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     for (const CUtensorMap* map : {&state.weight, &input.vectors, &input.weight}) prefetch_map(*map);
     if (state.depth > 0) prefetch_map(state.vectors);
   }
-  // The recurrent sums are ready first, so they lie after the stages, and the others over them.
-  float* staged = reinterpret_cast<float*>(pipeline.memory_after() - kRecurrent * gate_bytes(kGroups));
+  // The sums of the state alone are ready first, so they lie after the stages, and the others over them.
+  float* staged = reinterpret_cast<float*>(pipeline.memory_after() - kShape.gates * sum_bytes(kGroups));
   await_previous_kernel();
 
   if (pipeline.is_producer()) {
@@ -46,11 +49,11 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
   }
   typename Pipeline::Sums sums = {};
-  const auto stage = [&](int gate, int from) {
-    float* own = staged + (gate * kSequences + pipeline.first_row()) * kStride + pipeline.first_column();
+  const auto stage = [&](int sum, int gate) {
+    float* own = staged + (sum * kSequences + pipeline.first_row()) * kStride + pipeline.first_column();
 #pragma unroll
     for (int i = 0; i < 2 * kTiles; ++i) {
-      const float* pair = sums[from * kTiles + i / 2] + i % 2 * 2;
+      const float* pair = sums[gate * kTiles + i / 2] + i % 2 * 2;
       store_values(own + i % 2 * 8 * kStride + i / 2 * 8, std::array{pair[0], pair[1]});
     }
   };
@@ -61,17 +64,21 @@ __global__ void __launch_bounds__(kThreads, 1)
     for (auto& four : sums) {
       for (int i = 0; i < 4; ++i) four[i] = was_reset[i / 2] ? 0 : four[i];
     }
-    stage(kRecurrent, kCandidate);
-    memset(sums[kCandidate * kTiles], 0, kTiles * sizeof(sums[0]));
+#pragma unroll
+    for (int gate = kShape.joint_gates; gate < kShape.gates; ++gate) {
+      stage(kShape.recurrent_sum(gate), gate);
+      memset(sums[gate * kTiles], 0, kTiles * sizeof(sums[0]));
+    }
     pipeline.multiply(sums, ceil_div(input.depth, Pipeline::kDepth));
   }
   __syncthreads();
   if (pipeline.is_consumer()) {
 #pragma unroll
-    for (int gate = 0; gate < 3; ++gate) stage(gate, gate);
+    for (int gate = 0; gate < kShape.gates; ++gate) stage(gate, gate);
   }
   __syncthreads();
-  finish_tile<T, 4, kSequences, kUnits, 1, kThreads>(step, staged, direction, first_sequence, first_unit);
+  finish_tile<T, Cell, 4, kSequences, kUnits, 1, kThreads>(step, staged, direction, first_sequence,
+                                                           first_unit);
 }
 
 }  // namespace
@@ -80,6 +87,7 @@ void run_wgmma_steps(Context& context, const ForwardParams& params) {
   const Layer& layer = params.layer;
   const Sequences& all = layer.sequences;
   const int64_t hidden = layer.hidden;
+  const CellShape cell = layer.cell.shape();
   const int sequences = wgmma_step_sequences(all.batch, hidden, context.device),
             groups = sequences / kBoxRows;
   const auto map_rows = [&](const void* data, int64_t columns, int64_t stride) {
@@ -88,11 +96,12 @@ void run_wgmma_steps(Context& context, const ForwardParams& params) {
         sequences);
   };
   const auto map_weight = [&](const void* data, int64_t depth) {
-    return make_tensor_map({data, depth, hidden, depth, 3, hidden * depth}, layer.dtype);
+    return make_tensor_map({data, depth, hidden, depth, cell.gates, hidden * depth}, layer.dtype);
   };
   const LaunchShape shape{.grid = ceil_div(all.batch, sequences) * ceil_div(hidden, kUnits),
                           .block = kThreads,
-                          .shared_bytes = pipeline_bytes(groups + 3, stages(groups)) + gate_bytes(groups)};
+                          .shared_bytes = pipeline_bytes(groups + cell.gates, stages(groups)) +
+                                          (cell.sums() - cell.gates) * sum_bytes(groups)};
 
   for (int d = 0; d < layer.directions; ++d) {
     const Parameters<const void*>& parameters = layer.parameters[d];
@@ -106,14 +115,14 @@ void run_wgmma_steps(Context& context, const ForwardParams& params) {
     }
     const CUtensorMap outputs =
         map_rows(advance(params.output, layer.dtype, d * hidden), hidden, layer.directions * hidden);
-    Step step = first_step(params);
+    StepParams step = first_step(params);
     for (int index = 0; index != all.steps; ++index) {
       step.time = input.time = d == 1 || layer.reverse ? all.steps - 1 - index : index;
       step.is_last = index == all.steps - 1;
-      with_float_type(layer.dtype, [&]<class T>() {
+      with_type_and_cell(layer, [&]<class T, class Cell>() {
         with_constant<1, 2>(groups, [&]<int kGroups>() {
-          if constexpr (sizeof(T) <= 4)
-            launch(context, "gru_wgmma_step", wgmma_step<T, kGroups>, shape, step, state, input, d);
+          if constexpr (sizeof(T) <= 4 && Cell::shape().exchanges() == 1)
+            launch(context, "gru_wgmma_step", wgmma_step<T, Cell, kGroups>, shape, step, state, input, d);
         });
       });
       step.previous_time = step.time;

@@ -1,0 +1,207 @@
+"""Times the plans of random problems, and fits the constants of the cost models to those times."""
+
+import argparse
+import functools
+import math
+import random
+import statistics
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from scipy.optimize import least_squares
+
+import paddle_ops as po
+from benchmarks.timing import Call, device_microseconds, sets_for
+from paddle_ops._extension import extension
+
+Plan = dict[str, Any]
+
+SLOWEST_TIMED = 4  # times the best estimate: slower plans are never chosen, and take longest to time
+GEMM_HANDICAP = 1.1  # cuBLAS's times scatter, so its plan should win only where it clearly does
+OUTLIER = 0.1  # relative errors beyond this count linearly
+INERTIA = 0.02  # keeps a constant where it is if the timings say little about it
+
+
+def draw_size(generator: random.Random, low: int, high: int) -> int:
+    """Uniform in its logarithm, and mostly in whole packs, as real sizes are."""
+    size = round(math.exp(generator.uniform(math.log(low), math.log(high))))
+    return size if size < 16 or generator.random() < 0.15 else size // 8 * 8
+
+
+def draw_precision(generator: random.Random) -> tuple[torch.dtype, bool]:
+    return generator.choice([(torch.bfloat16, False)] * 2 + [(torch.float32, False), (torch.float32, True)])
+
+
+@dataclass
+class Fc:
+    m: int
+    k: int
+    n: int
+    dtype: torch.dtype
+    tf32: bool
+    transposed: bool
+    activation: str
+
+    estimates_whole_call: ClassVar = True
+
+    @classmethod
+    def draw(cls, generator: random.Random) -> "Fc":
+        slim, tall = generator.choice([1, *(draw_size(generator, 2, 8192) for _ in range(7))]), 16384
+        m, n = generator.sample([slim, draw_size(generator, 64, tall)], 2)
+        options = generator.random() < 0.5, generator.choice(["identity", "relu", "gelu"])
+        return cls(m, draw_size(generator, 64, 8192), n, *draw_precision(generator), *options)
+
+    def plans(self, card: Any, trial: Any = None) -> list[Plan]:
+        problem = (self.m, self.k, self.n, self.dtype, self.transposed, self.activation, self.tf32)
+        return extension.plans.fc(card, *problem, trial)
+
+    def calls(self, device: str) -> list[Call]:
+        torch.backends.cuda.matmul.allow_tf32 = self.tf32
+        m, k, n = self.m, self.k, self.n
+        op, shapes = (
+            (po.linear, [(m, k), (n, k), (n,)]) if self.transposed else (po.fc, [(m, k), (k, n), (n,)])
+        )
+        sets = sets_for((m * k + k * n + m * n) * self.dtype.itemsize)
+        make = functools.partial(torch.randn, dtype=self.dtype, device=device)
+        return [functools.partial(op, *map(make, shapes), self.activation) for _ in range(sets)]
+
+
+@dataclass
+class Gru:
+    batch: int
+    hidden: int
+    dtype: torch.dtype
+    tf32: bool
+    reset_after: bool
+    backward: bool
+
+    steps: ClassVar = 48
+    estimates_whole_call: ClassVar = False  # what every plan spends alike is left out
+
+    @classmethod
+    def draw(cls, generator: random.Random) -> "Gru":
+        sizes = draw_size(generator, 1, 4096), draw_size(generator, 8, 1024)
+        return cls(*sizes, *draw_precision(generator), generator.random() < 0.8, generator.random() < 0.5)
+
+    def plans(self, card: Any, trial: Any = None) -> list[Plan]:
+        options = (self.dtype, self.tf32, self.reset_after, self.backward)
+        return extension.plans.gru(card, self.steps, self.batch, self.hidden, 1, *options, self.hidden, trial)
+
+    def calls(self, device: str) -> list[Call]:
+        torch.backends.cudnn.allow_tf32 = self.tf32
+        make = functools.partial(torch.randn, dtype=self.dtype, device=device)
+        x, state = make(self.steps, self.batch, self.hidden), make(self.batch, self.hidden)
+        weights = make(2, 3 * self.hidden, self.hidden) / self.hidden**0.5
+        forward = functools.partial(po.gru, x, state, *weights, reset_after=self.reset_after)
+        if not self.backward:
+            return [forward]
+        state.requires_grad_()
+        return [functools.partial(torch.autograd.grad, forward()[0], state, x, retain_graph=True)]
+
+
+MODELS = {"fc": Fc, "gru": Gru}
+
+
+@dataclass
+class Timed:
+    """A problem, and the microseconds of its plans of rank 0, 1 and so on."""
+
+    problem: Fc | Gru
+    times: np.ndarray
+
+    def estimates(self, card: Any, trial: Any = None) -> np.ndarray:
+        return np.array([plan["microseconds"] for plan in self.problem.plans(card, trial)[: len(self.times)]])
+
+    def errors(self, card: Any, trial: Any) -> np.ndarray:
+        plans = self.problem.plans(card, trial)[: len(self.times)]
+        targets = self.times * [GEMM_HANDICAP if plan["strategy"] == "gemm" else 1 for plan in plans]
+        excess = np.array([plan["microseconds"] for plan in plans]) - targets
+        if not self.problem.estimates_whole_call:
+            excess -= np.average(excess, weights=targets**-2)
+        return excess / targets
+
+
+def time_plans(problem: Fc | Gru, card: Any, device: str, clock: Callable[[list[Call]], float]) -> Timed:
+    estimates = [plan["microseconds"] for plan in problem.plans(card)]
+    # The fused GRU's estimate is less a projection, and so can be negative.
+    slowest = SLOWEST_TIMED * min(estimate for estimate in estimates if estimate > 0)
+    calls, times = problem.calls(device), []
+    try:
+        for rank in range(sum(estimate <= slowest for estimate in estimates)):
+            extension.exchange_plan_rank(rank)
+            times.append(clock(calls))
+    finally:
+        extension.exchange_plan_rank(0)
+    return Timed(problem, np.array(times))
+
+
+def constants_in(samples: Sequence[Timed], card: Any) -> Any:
+    """The built-in ones that these problems reach."""
+    constants = extension.plans.CostConstants()
+    for sample in samples:
+        sample.problem.plans(card, constants)
+    return constants
+
+
+def fit(samples: Sequence[Timed], card: Any) -> Any:
+    """Searches the logarithm of each constant, so that none changes its sign."""
+    trial = constants_in(samples, card)
+    built_in = trial.values
+
+    def errors(changes: np.ndarray) -> np.ndarray:
+        trial.values = dict(zip(built_in, np.exp(changes) * list(built_in.values()), strict=True))
+        return np.concatenate([*(sample.errors(card, trial) for sample in samples), INERTIA * changes])
+
+    def slopes(changes: np.ndarray) -> np.ndarray:
+        step = 1e-2  # estimates are float32, which would round scipy's own steps away
+        here = errors(changes)
+        return np.transpose([errors(changes + step * axis) - here for axis in np.eye(len(changes))]) / step
+
+    best = least_squares(errors, np.zeros(len(built_in)), slopes, loss="soft_l1", f_scale=OUTLIER, ftol=1e-4)
+    errors(best.x)
+    return trial
+
+
+def losses(samples: Sequence[Timed], card: Any, trial: Any = None) -> list[float]:
+    """For each problem, the time of the plan that the estimates choose over that of the fastest."""
+    return [sample.times[sample.estimates(card, trial).argmin()] / sample.times.min() for sample in samples]
+
+
+def report(samples: Sequence[Timed], card: Any) -> str:
+    built_in, fitted = constants_in(samples, card), fit(samples, card)
+    lines = [f"{'constant':32}{'built in':>10}{'fitted':>10}  unit"]
+    for name, unit in fitted.units.items():
+        lines.append(f"{name:32}{built_in.values[name]:10.4g}{fitted.values[name]:10.4g}  {unit}")
+    for label, constants in [("built in", built_in), ("fitted", fitted)]:
+        lost = losses(samples, card, constants)
+        mean, worst = statistics.geometric_mean(lost), max(lost)
+        lines.append(f"{label}: the chosen plan takes {mean:.3f}x the fastest's time, at worst {worst:.2f}x")
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.fit_costs", description=__doc__)
+    parser.add_argument("--ops", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--problems", type=int, default=100, help="of each op")
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    if not torch.cuda.is_available():
+        sys.exit("Timing the plans needs a GPU.")
+
+    card, generator = extension.plans.card_of(torch.empty(1, device="cuda")), random.Random(arguments.seed)
+    gigabytes = card.bandwidth_per_sm * card.sm_count / 1e3
+    print(f"{torch.cuda.get_device_name()}: {card.sm_count} SMs, {gigabytes:.0f} GB/s")
+    for op in arguments.ops:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            problems = (MODELS[op].draw(generator) for _ in range(arguments.problems))
+            samples = [time_plans(problem, card, "cuda", device_microseconds) for problem in problems]
+        print(f"\n{op}: {sum(len(sample.times) for sample in samples)} plans of {len(samples)} problems")
+        print(report(samples, card), flush=True)
+
+
+if __name__ == "__main__":
+    main()

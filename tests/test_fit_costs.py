@@ -1,0 +1,81 @@
+"""The fit of the cost models, on times that come from the models themselves with other constants."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from support import card, kernels
+from test_plans import CARDS, plans
+
+from benchmarks import fit_costs
+from benchmarks.timing import device_microseconds
+
+H100 = CARDS["H100"]
+
+
+@pytest.fixture(autouse=True)
+def matmul_precision_restored(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", False)
+
+
+def problems(op, count):
+    generator = random.Random(0)
+    return [fit_costs.MODELS[op].draw(generator) for _ in range(count)]
+
+
+def imagined_times(problem, values):
+    truth = plans.CostConstants()
+    truth.values = values
+    ranked = problem.plans(H100, truth)
+    times = np.array([plan["microseconds"] for plan in ranked])
+    times /= [fit_costs.GEMM_HANDICAP if plan["strategy"] == "gemm" else 1 for plan in ranked]
+    return times if problem.estimates_whole_call else times + 20 - min(0, times.min())
+
+
+@pytest.mark.parametrize(
+    ("op", "changed"),
+    [
+        ("fc", {"skinny.latency": 4, "split.fetch": 0.2, "gemm.half_latency": 2}),
+        ("gru", {"grid.latency": 0.5, "cluster.latency": 0.6, "mma.round": 0.2}),
+    ],
+)
+def test_the_fit_finds_changed_constants_and_keeps_the_others(op, changed):
+    samples = [fit_costs.Timed(problem, imagined_times(problem, changed)) for problem in problems(op, 40)]
+    fitted = fit_costs.fit(samples, H100)
+    assert fitted.values == pytest.approx(fit_costs.constants_in(samples, H100).values | changed, rel=0.05)
+    assert max(fit_costs.losses(samples, H100)) > 1.1
+    assert max(fit_costs.losses(samples, H100, fitted)) < 1.01
+
+
+@pytest.mark.parametrize("op", fit_costs.MODELS)
+def test_the_report_gives_each_constant_with_its_unit(op):
+    samples = [fit_costs.time_plans(problem, H100, "meta", len) for problem in problems(op, 6)]
+    rows = {line.split()[0]: line for line in fit_costs.report(samples, H100).splitlines()}
+    units = fit_costs.constants_in(samples, H100).units
+    assert len(units) > 10
+    assert all(unit and rows[name].endswith(unit) for name, unit in units.items())
+
+
+@pytest.mark.parametrize("op", fit_costs.MODELS)
+def test_each_call_runs(op):
+    for problem in problems(op, 20):
+        result = problem.calls("meta")[0]()
+        first = result if op == "fc" else result[0]
+        assert first.shape[-1] == (problem.n if op == "fc" else problem.hidden)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", fit_costs.MODELS)
+def test_each_timing_is_of_the_plan_that_it_is_fitted_to(op):
+    def clock(calls):
+        ran.append(" ".join(kernels(calls[0])))
+        return device_microseconds(calls)
+
+    for problem in problems(op, 2):
+        ran = []
+        with torch.cuda.stream(torch.cuda.Stream()):
+            timed = fit_costs.time_plans(problem, card(), "cuda", clock)
+        assert (timed.times > 0).all()
+        for plan, names in zip(problem.plans(card()), ran, strict=False):
+            assert plan["strategy"].replace("fused", "wgmma") in names
