@@ -2,21 +2,34 @@
 #   make run ARGS="--text book.txt"      make test ARGS=--require-gpu
 PYTHON ?= python3
 VENV ?= .venv
+TORCH ?= torch
 BIN := $(VENV)/bin
 SOURCES := $(shell find csrc -type f)
+BUILD_INPUTS := $(VENV)/torch $(SOURCES) setup.py pyproject.toml $(wildcard build_support/*.py)
+HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep GPU)
+SHELL := bash
+.SHELLFLAGS := -o pipefail -c
 
 # With no GPU nothing will run, and one architecture compiles every kernel.
-ifeq ($(shell nvidia-smi -L 2>/dev/null | grep GPU),)
+ifeq ($(HAS_GPU),)
 export TORCH_CUDA_ARCH_LIST ?= 9.0
 endif
 
-.PHONY: run test bench sanitize lint
+# pip shows a build's output only with --verbose, and then all of it. This keeps a line for each file.
+install = $(BIN)/pip install --verbose --editable $(1) 2>&1 | tee $(VENV)/build.log \
+  | grep --line-buffered -E '^ *(\[[0-9]+/[0-9]+\] )?(Compiling|Linking) |^(Installing collected|Successfully installed)' \
+  || { tail -n 40 $(VENV)/build.log; echo "The build failed: $(VENV)/build.log has all its output."; exit 1; }
 
-run: $(VENV)/built
+.PHONY: run test quick bench sanitize lint
+
+run: $(VENV)/$(if $(HAS_GPU),built,importable)
 	$(BIN)/python examples/char_lm.py $(ARGS)
 
 test: $(VENV)/built
 	$(BIN)/python -m pytest $(ARGS)
+
+quick: $(VENV)/built
+	$(BIN)/python -m pytest --require-gpu tests/test_kernels.py::test_each_strategy_once $(ARGS)
 
 bench: $(VENV)/built
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -43,10 +56,16 @@ lint: $(VENV)/torch
 
 $(VENV)/torch:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install 'torch>=2.11,<2.15' numpy
+	$(BIN)/pip install $(TORCH) numpy
 	touch $@
 
-$(VENV)/built: $(VENV)/torch $(SOURCES) setup.py pyproject.toml
+$(VENV)/importable: $(BUILD_INPUTS)
+	@echo "No GPU is visible, so this skips the kernels. \`make test\` and \`pip install .\` compile them."
+	@rm -f $(VENV)/built
+	@PADDLE_OPS_SKIP_KERNELS=1 $(call install,.)
+	@touch $@
+
+$(VENV)/built: $(BUILD_INPUTS)
 	@echo "Compiling the kernels, which takes a few minutes."
-	$(BIN)/pip install --editable '.[test]'
-	touch $@
+	@$(call install,'.[test]')
+	@touch $@ $(VENV)/importable

@@ -121,7 +121,7 @@ class Timed:
         targets = self.times * [GEMM_HANDICAP if plan["strategy"] == "gemm" else 1 for plan in plans]
         excess = np.array([plan["microseconds"] for plan in plans]) - targets
         if not self.problem.estimates_whole_call:
-            excess -= np.average(excess, weights=targets**-2)
+            excess -= np.average(excess, weights=1 / targets**2)
         return excess / targets
 
 

@@ -49,3 +49,11 @@ def memory_for_other_workers():
 @pytest.fixture
 def tf32(exact_and_repeatable, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+
+
+@pytest.fixture
+def matmul_flag_restored():
+    """monkeypatch cannot undo this flag: it tries to delete it."""
+    allowed = torch.backends.cuda.matmul.allow_tf32
+    yield
+    torch.backends.cuda.matmul.allow_tf32 = allowed

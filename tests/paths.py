@@ -287,6 +287,8 @@ def gru_paths(dtype, sizes=GRU_SIZES, cards=CARDS[::2], maskings=(False, True)):
 # A single step has no ranked plans. By name, the batch and hidden size that reach each of its kernels.
 GRU_STEPS = {"dot": (1, 16), "dot_odd": (1, 13), "dots": (3, 16), "dots_odd": (3, 13)}
 GRU_STEPS |= {"tiles": (40, 64), "large_tiles": (600, 128)}
+# On Hopper's tensor cores a reset-after cell takes wgmma, unless its sizes are odd.
+GRU_STEPS |= {"tiles_odd": (40, 61), "large_tiles_odd": (600, 125)}
 
 
 def gru_step_paths(dtype):
@@ -319,6 +321,11 @@ def paths_in(dtype):
 def every_strategy():
     """A path for each way through the code, in one 16-bit type and in float32."""
     return for_each_strategy([*paths_in(torch.bfloat16), *paths_in(torch.float32), *cast_paths()])
+
+
+def each_strategy_once():
+    """The fewest of those, in whichever type."""
+    return covering(every_strategy(), lambda path: [(path.op, *each) for each in enumerate(path.strategies)])
 
 
 @functools.cache

@@ -198,10 +198,10 @@ def test_one_gradient_at_a_time(device, wanted):
 
 
 @pytest.mark.gpu
-def test_tf32_follows_the_matmul_flag(monkeypatch):
+def test_tf32_follows_the_matmul_flag(matmul_flag_restored):
     x, weight, _ = inputs(512, 512, 512)
     exact = x.double() @ weight.double().T
     assert (po.linear(x, weight) - exact).abs().max() < 2e-5
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    torch.backends.cuda.matmul.allow_tf32 = True
     if torch.cuda.get_device_capability() >= (8, 0):
         assert 1e-4 < (po.linear(x, weight) - exact).abs().max() < 1e-2

@@ -12,11 +12,7 @@ from benchmarks import fit_costs
 from benchmarks.timing import device_microseconds
 
 H100 = CARDS["H100"]
-
-
-@pytest.fixture(autouse=True)
-def matmul_precision_restored(monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", False)
+pytestmark = pytest.mark.usefixtures("matmul_flag_restored")
 
 
 def problems(op, count):
@@ -44,8 +40,8 @@ def test_the_fit_finds_changed_constants_and_keeps_the_others(op, changed):
     samples = [fit_costs.Timed(problem, imagined_times(problem, changed)) for problem in problems(op, 40)]
     fitted = fit_costs.fit(samples, H100)
     assert fitted.values == pytest.approx(fit_costs.constants_in(samples, H100).values | changed, rel=0.05)
-    assert max(fit_costs.losses(samples, H100)) > 1.1
-    assert max(fit_costs.losses(samples, H100, fitted)) < 1.01
+    before, after = (max(fit_costs.losses(samples, H100, constants)) for constants in (None, fitted))
+    assert before > fit_costs.GEMM_HANDICAP > after
 
 
 @pytest.mark.parametrize("op", fit_costs.MODELS)

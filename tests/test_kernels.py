@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from paths import cast_every_pair, every_kernel, every_strategy, launch, over
+from paths import cast_every_pair, each_strategy_once, every_kernel, every_strategy, launch, over
 from support import card
 
 from paddle_ops._extension import CORE, extension
@@ -13,6 +13,13 @@ from paddle_ops._extension import CORE, extension
 @pytest.mark.gpu
 @over(every_kernel())
 def test_accuracy(path):
+    path.oracle(path.make_inputs()).check(path.ours, path.eps)
+
+
+@pytest.mark.gpu
+@over(each_strategy_once())
+def test_each_strategy_once(path):
+    """`make quick` runs this alone."""
     path.oracle(path.make_inputs()).check(path.ours, path.eps)
 
 

@@ -112,8 +112,8 @@ struct Forward : UnaryPass<ForwardParams, In, Out> {
             [](const Sums& a, const Sums& b) { return Sums{a[0] + b[0], a[1] + b[1]}; });
         return Summary::around(centre, slice.size(), team.sum(own[0], own[1]));
       };
-      // No block has 2^16 rows, so this is zero, but the compiler cannot know. Nor can it know that `zero >> 1`,
-      // for the second reduction, is the same number.
+      // No block has 2^16 rows, so this is zero, but the compiler cannot know. Nor can it know that `zero >>
+      // 1`, for the second reduction, is the same number.
       static_assert(kMaxRowThreads <= 1 << 16);
       const uint32_t zero = slice.row_in_block >> 16;
       const Summary first = about(0, [&](int part, int e) { return widen(disguised(x[part], zero))[e]; });
