@@ -17,11 +17,13 @@ def _register(
     loops: bool = False,
     for_onnx: Callable[..., Any] | None = None,
 ) -> None:
+    # A trace of the loop itself would fit only one number of steps.
+    traceable = torch.jit.script_if_tracing(function) if loops else function
+
     def run(*arguments: Any) -> Any:
         if for_onnx and torch.onnx.is_in_onnx_export():
             return for_onnx(*arguments)
-        # A trace of the loop itself would fit only one number of steps.
-        return (torch.jit.script(function) if loops and torch.jit.is_tracing() else function)(*arguments)
+        return traceable(*arguments)
 
     name = f"_reference_{function.__name__}"
     _library.define(name + (schema or torch.library.infer_schema(function, mutates_args=())))

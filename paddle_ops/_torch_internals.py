@@ -20,6 +20,9 @@ from torch.utils._device import DeviceContext
 
 # ---- Who is watching.
 
+_compiler: Any = torch.compiler
+_HAS_EXPORTING_FLAG = hasattr(_compiler, "_is_exporting_flag")
+
 
 def is_stand_in(tensor: Tensor) -> bool:
     """Whether a compiler made it, in place of a plain tensor."""
@@ -37,8 +40,8 @@ def has_function_mode() -> bool:
 
 
 def is_exporting() -> bool:
-    """torch 2.11's public function of this name is true under torch.compile too."""
-    return torch.compiler._is_exporting_flag
+    """torch 2.11's public function is true under torch.compile too. 2.16 has no flag, and needs none."""
+    return _compiler._is_exporting_flag if _HAS_EXPORTING_FLAG else _compiler.is_exporting()
 
 
 def is_under_torch_func() -> bool:

@@ -12,6 +12,7 @@ from paddle_ops._extension import extension
 GUARD_BYTES, POISON = 64, 0xFF
 FLOATS = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
 floats = pytest.mark.parametrize("dtype", FLOATS, ids=lambda dtype: str(dtype).removeprefix("torch."))
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch 2.16 removed it")
 
 
 def capabilities(*limits):

@@ -216,6 +216,8 @@ def test_whatever_stands_in_front_of_a_parameter_is_used():
             return -super().__getattr__(name) if name == "bias" else super().__getattr__(name)
 
     model, x = nn.Sequential(Negated(4, 4), nn.LayerNorm(4)), randn(3, 4, device="cpu")
+    for parameter in model.parameters():  # the constructor filled a negated copy of the bias
+        nn.init.normal_(parameter)
     vars(model[1])["weight"] = torch.full((4,), 3.0)
     want = model(x)
     assert torch.equal(po.convert(model)(x), want)

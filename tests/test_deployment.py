@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from support import kernels, outputs_and_gradients, randn
+from support import kernels, needs_torchscript, outputs_and_gradients, randn
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_leaves
@@ -114,6 +114,7 @@ for name, (arguments, want) in torch.load("cases.pt").items():
 """
 
 
+@needs_torchscript
 @pytest.mark.parametrize("how", ["script", "trace"])
 def test_torchscript_files_load_without_paddle_ops(how, device, tmp_path):
     """With grad mode on, and then at another length and batch."""
@@ -144,6 +145,7 @@ def test_torchscript_files_load_without_paddle_ops(how, device, tmp_path):
     assert result.returncode == 0, result.stderr
 
 
+@needs_torchscript
 def test_a_gru_with_a_hook_traces_and_a_scripted_one_reverts(device):
     (ours, stock), [x] = twins(Tagger, device), inputs(device)
     with ours.gru.register_forward_hook(lambda *_: None):

@@ -3,6 +3,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+import torch
 
 import paddle_ops as po
 
@@ -11,7 +12,8 @@ PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("doc
 
 
 def examples(name):
-    return re.findall(r"^```python\n(.*?)^```", PAGES[name].read_text(), re.M | re.S)
+    found = re.findall(r"^```python\n(.*?)^```", PAGES[name].read_text(), re.M | re.S)
+    return [example for example in found if hasattr(torch.jit, "script") or "torch.jit" not in example]
 
 
 @pytest.mark.parametrize("name", [name for name in PAGES if examples(name)])

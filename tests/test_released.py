@@ -22,7 +22,7 @@ def from_state_dict(path):
 LOADERS = {
     "state_dict.pt": from_state_dict,
     "modules.pt": lambda path: torch.load(path, weights_only=False),
-    "traced.pt": torch.jit.load,
+    "traced.pt": torch.jit._serialization.load,  # torch 2.16 took away its public name
     "exported.pt2": lambda path: torch.export.load(path).module(),
 }
 

@@ -12,6 +12,7 @@ import torch
 from support import GUARD_BYTES, bytes_past, kernels, poisoned, randn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad
+from torch.jit._trace import trace  # no longer public in 2.16, whose older ONNX exporter still traces
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import BaseTorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
@@ -114,7 +115,7 @@ def test_untraced():
             assert not torch.jit.is_tracing()
         return x.cos()
 
-    assert "aten::cos" in str(torch.jit.trace(function, torch.zeros(2), check_trace=False).graph)
+    assert "aten::cos" in str(trace(function, torch.zeros(2), check_trace=False).graph)
 
 
 def test_parameters_of():
@@ -274,7 +275,7 @@ def test_untracked_view():
 
 def test_is_tracing():
     answers = []
-    torch.jit.trace(lambda x: (answers.append(extension.suits_kernels(x)), x)[1], meta(2), check_trace=False)
+    trace(lambda x: (answers.append(extension.suits_kernels(x)), x)[1], meta(2), check_trace=False)
     assert answers == [False] and extension.suits_kernels(meta(2))
 
 

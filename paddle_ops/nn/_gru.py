@@ -59,7 +59,7 @@ class GRU(ScriptableLayers):
         ours = kernels(data, hx, *parameters)
         if ours is None:
             if not has_masks and self._has_torchs_cell():
-                stock = super().forward  # type: ignore[has-type]
+                stock = super().forward  # type: ignore[has-type, unused-ignore]
                 results = try_torch(_run_in_torch, stock, parameters[0], input, hx)
                 if results is not None:
                     return results
