@@ -17,8 +17,17 @@ import torch
 
 from benchmarks.runner import OURS, PEERS, STOCK, Measurement, measure
 
-OPS = ["gru", "gru_cell", "softmax", "layer_norm", "cast", "fc", "fc_activations"]
-SWEEPS = ["gru_sweep", "softmax_sweep", "layer_norm_sweep", "cast_sweep", "fc_sweep"]
+OPS = ["gru", "lstm", "rnn", "gru_stacks", "packed", "gru_cell", "lstm_cell"]
+OPS += ["softmax", "layer_norm", "cast", "fc", "fc_activations"]
+SWEEPS = [
+    "gru_sweep",
+    "lstm_sweep",
+    "stack_sweep",
+    "softmax_sweep",
+    "layer_norm_sweep",
+    "cast_sweep",
+    "fc_sweep",
+]
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -71,7 +71,8 @@ class Fc:
 
 
 @dataclass
-class Gru:
+class Recurrent:
+    cell: str
     batch: int
     hidden: int
     dtype: torch.dtype
@@ -83,34 +84,47 @@ class Gru:
     estimates_whole_call: ClassVar = False  # what every plan spends alike is left out
 
     @classmethod
-    def draw(cls, generator: random.Random) -> "Gru":
+    def draw(cls, generator: random.Random) -> "Recurrent":
         sizes = draw_size(generator, 1, 4096), draw_size(generator, 8, 1024)
-        return cls(*sizes, *draw_precision(generator), generator.random() < 0.8, generator.random() < 0.5)
+        cell = generator.choice(["gru", "gru", "lstm", "lstm", "rnn"])
+        return cls(
+            cell,
+            *sizes,
+            *draw_precision(generator),
+            cell != "gru" or generator.random() < 0.8,
+            generator.random() < 0.5,
+        )
 
     def plans(self, card: Any, trial: Any = None) -> list[Plan]:
         options = (self.dtype, self.tf32, self.reset_after, self.backward)
-        return extension.plans.gru(card, self.steps, self.batch, self.hidden, 1, *options, self.hidden, trial)
+        return extension.plans.rnn(
+            card, self.steps, self.batch, self.hidden, 1, *options, self.hidden, trial, self.cell
+        )
 
     def calls(self, device: str) -> list[Call]:
         torch.backends.cudnn.allow_tf32 = self.tf32
+        options = {} if self.reset_after else {"reset_after": False}
+        kind = getattr(po.nn, self.cell.upper())
+        layer = kind(self.hidden, self.hidden, device=device, dtype=self.dtype, **options).requires_grad_(
+            False
+        )
         make = functools.partial(torch.randn, dtype=self.dtype, device=device)
-        x, state = make(self.steps, self.batch, self.hidden), make(self.batch, self.hidden)
-        weights = make(2, 3 * self.hidden, self.hidden) / self.hidden**0.5
-        forward = functools.partial(po.gru, x, state, *weights, reset_after=self.reset_after)
+        x, state = make(self.steps, self.batch, self.hidden), make(1, self.batch, self.hidden)
+        forward = functools.partial(layer, x, (state, state.clone()) if self.cell == "lstm" else state)
         if not self.backward:
             return [forward]
         state.requires_grad_()
         return [functools.partial(torch.autograd.grad, forward()[0], state, x, retain_graph=True)]
 
 
-MODELS = {"fc": Fc, "gru": Gru}
+MODELS = {"fc": Fc, "gru": Recurrent}
 
 
 @dataclass
 class Timed:
     """A problem, and the microseconds of its plans of rank 0, 1 and so on."""
 
-    problem: Fc | Gru
+    problem: Fc | Recurrent
     times: np.ndarray
 
     def estimates(self, card: Any, trial: Any = None) -> np.ndarray:
@@ -125,9 +139,11 @@ class Timed:
         return excess / targets
 
 
-def time_plans(problem: Fc | Gru, card: Any, device: str, clock: Callable[[list[Call]], float]) -> Timed:
+def time_plans(
+    problem: Fc | Recurrent, card: Any, device: str, clock: Callable[[list[Call]], float]
+) -> Timed:
     estimates = [plan["microseconds"] for plan in problem.plans(card)]
-    # The fused GRU's estimate is less a projection, and so can be negative.
+    # The fused strategy's estimate is less a projection, and so can be negative.
     slowest = SLOWEST_TIMED * min(estimate for estimate in estimates if estimate > 0)
     calls, times = problem.calls(device), []
     try:

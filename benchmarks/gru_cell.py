@@ -7,11 +7,25 @@ import paddle_ops as po
 from benchmarks.case import Case, Function, dtype_name, randn
 
 
-def case(batch: int, hidden: int, dtype: torch.dtype) -> Case:
+class WithMemory(torch.nn.Module):
+    """An LSTM's cell, on one tensor for both states."""
+
+    def __init__(self, cell: torch.nn.LSTMCell) -> None:
+        super().__init__()
+        self.cell = cell
+
+    def forward(self, input: torch.Tensor, state: torch.Tensor) -> torch.Tensor:
+        return self.cell(input, (state, state))[0]
+
+
+def case(kind: str, batch: int, hidden: int, dtype: torch.dtype) -> Case:
     def contenders() -> dict[str, Function]:
-        ours, stock = (nn.GRUCell(hidden, hidden, device="cuda", dtype=dtype) for nn in (po.nn, torch.nn))
+        ours, stock = (
+            getattr(nn, kind)(hidden, hidden, device="cuda", dtype=dtype) for nn in (po.nn, torch.nn)
+        )
         ours.load_state_dict(stock.state_dict())
-        return {"paddle_ops": ours, "torch": stock}
+        wrap = WithMemory if kind == "LSTMCell" else lambda cell: cell
+        return {"paddle_ops": wrap(ours), "torch": wrap(stock)}
 
     return Case(
         f"B={batch},H={hidden},{dtype_name(dtype)}",
@@ -21,9 +35,13 @@ def case(batch: int, hidden: int, dtype: torch.dtype) -> Case:
     )
 
 
-CASES = [
-    case(batch, hidden, dtype)
-    for dtype in (float32, bfloat16)
-    for hidden in (256, 1024)
-    for batch in (1, 16, 200, 1024, 4096)
-]
+def cases(kind: str) -> list[Case]:
+    return [
+        case(kind, batch, hidden, dtype)
+        for dtype in (float32, bfloat16)
+        for hidden in (256, 1024)
+        for batch in (1, 16, 200, 1024, 4096)
+    ]
+
+
+CASES = cases("GRUCell")

@@ -1,4 +1,4 @@
-"""Models with random weights, each from its inputs to one tensor. Needs torchvision and transformers."""
+"""Models with random weights, each from its inputs to one tensor. Needs the `bench` extra."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -104,6 +104,34 @@ class Policy(nn.Module):
         return self.head(torch.cat(states))
 
 
+class TextEncoder(nn.Module):
+    """The encoder of torchaudio's Tacotron 2: convolutions, and a bidirectional LSTM on packed text."""
+
+    def __init__(self) -> None:
+        from torchaudio.models import Tacotron2
+
+        super().__init__()
+        model = Tacotron2()
+        self.embedding, self.encoder = model.embedding, model.encoder.eval()  # which turns off its dropout
+        self.encoder.lstm.train()  # cuDNN has no backward pass otherwise
+
+    def forward(self, tokens: Tensor, lengths: Tensor) -> Tensor:
+        return self.encoder(self.embedding(tokens).transpose(1, 2), lengths)
+
+
+class SpeechRater(nn.Module):
+    """torchaudio's SQUIM, whose dual-path LSTMs estimate three measures of speech quality."""
+
+    def __init__(self) -> None:
+        from torchaudio.models import squim_objective_base
+
+        super().__init__()
+        self.squim = squim_objective_base()
+
+    def forward(self, waveforms: Tensor) -> Tensor:
+        return torch.stack(self.squim(waveforms))
+
+
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     "swin_t": lambda: vision("swin_t", torch.contiguous_format),
     "convnext_t": lambda: vision("convnext_tiny", torch.channels_last),
@@ -114,6 +142,10 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
         Gpt2Decoder().bfloat16().eval(), [torch.randint(50000, (1, 16))], trains=False, autocast=False
     ),
     "denoiser": lambda: Workload(Denoiser(), [torch.randn(2000, 128, 65)], autocast=False),
+    "tacotron2": lambda: Workload(
+        TextEncoder(), [torch.randint(148, (32, 180)), torch.linspace(180, 40, 32).long()], autocast=False
+    ),
+    "squim": lambda: Workload(SpeechRater().eval(), [torch.randn(4, 64000)], trains=False, autocast=False),
     "policy": lambda: Workload(
         Policy(), [torch.randn(128, 64, 64), torch.rand(128, 64) < 0.02], autocast=False
     ),

@@ -12,6 +12,7 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from paddle_ops import nn
 from paddle_ops._torch_internals import children_of, flatten_weights, let_dynamo_trace
+from paddle_ops.nn._rnn_layers import Layers
 from paddle_ops.nn._sequential import ACTIVATIONS, Sequential, reason_not_to_fuse
 from paddle_ops.nn._subclasses import change_class, class_of, converted_subclass, kept_forwards, original_of
 
@@ -26,7 +27,6 @@ _OPTIONS: dict[type[Module], list[str]] = {
 }
 # Modules that a user might expect to gain, and why they do not.
 _OUT_OF_REACH: dict[type | tuple[type, ...], str] = {
-    (torch.nn.LSTM, torch.nn.RNN, torch.nn.LSTMCell, torch.nn.RNNCell): "has no kernel: only the GRU has",
     (torch.nn.RMSNorm, torch.nn.CrossEntropyLoss, torch.nn.Softmax2d, torch.nn.Softmin): "has no kernel",
     (torch.jit.ScriptModule,): "is already compiled to TorchScript",
 }
@@ -54,7 +54,7 @@ def convert(
     report: Callable[[Change], object] | None = None,
     skip: Callable[[str, Module], object] | None = None,
 ) -> _Model:
-    """Makes every Linear, LayerNorm, Softmax, LogSoftmax, GRU and GRUCell run our kernels, in place.
+    """Makes each Linear, LayerNorm, Softmax, LogSoftmax and recurrent module run our kernels, in place.
 
     Modules and parameters stay the same objects, with their hooks and `state_dict` keys. Returns `model`.
 
@@ -94,7 +94,7 @@ def revert(model: _Model) -> _Model:
         change_class(module, original)
         for name in (_MARK, "_fused_linears"):
             vars(module).pop(name, None)
-        if isinstance(module, torch.nn.GRU):
+        if isinstance(module, torch.nn.RNNBase):
             vars(module).pop("__overloads__", None)  # names our methods, if the module was scripted
             flatten_weights(module)
     return model
@@ -130,8 +130,8 @@ def _swap(name: str, module: Module, skipped: set[int]) -> Change | None:
         return None
     if reason := "was named by skip" if id(module) in skipped else _reason_to_keep(module, stock):
         return Change(name, "skipped", f"{label} {reason}")
-    if stock is torch.nn.GRU:
-        let_dynamo_trace(nn.GRU)
+    if issubclass(stock, torch.nn.RNNBase):
+        let_dynamo_trace(Layers)
     _adopt(module, stock, _OURS[stock])
     return Change(name, "converted", label)
 

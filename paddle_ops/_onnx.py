@@ -1,4 +1,4 @@
-"""A GRU layer as one node of ONNX, for both of torch's exporters."""
+"""A recurrent layer as one node of ONNX, for both of torch's exporters."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,20 +6,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paddle_ops import _reference
+from paddle_ops import _reference_rnn
 from paddle_ops._torch_internals import untraced
 
 _ACTIVATIONS = {"sigmoid": "Sigmoid", "tanh": "Tanh", "relu": "Relu", "identity": "Affine"}
+# Where each of ONNX's gates lies in torch's order.
+_GATE_ORDERS = {"GRU": [1, 0, 2], "LSTM": [0, 3, 1, 2], "RNN": [0]}
 
 
-def gru_layer(
+def rnn_layer(
+    cell: str,
     input: Tensor,
     hx: Tensor | None,
     parameters: list[Tensor],
+    projections: list[Tensor],
     has_bias_ih: bool,
     has_bias_hh: bool,
     lengths: Tensor | None,
     resets: Tensor | None,
+    batch_sizes: Tensor | None,
     reverse: bool,
     batch_first: bool,
     reset_after: bool,
@@ -27,20 +32,21 @@ def gru_layer(
     gate_activation: str,
     wide_states: bool,
 ) -> tuple[Tensor, Tensor]:
-    """As `_reference.gru_layer`."""
+    """As `_reference_rnn.rnn_layer`."""
 
     def reference(batch_first: bool) -> tuple[Tensor, Tensor]:
+        tensors = (parameters, projections, has_bias_ih, has_bias_hh, lengths, resets, batch_sizes)
         options = (reverse, batch_first, reset_after, activation, gate_activation, wide_states)
-        return _reference.gru_layer(
-            input, hx, parameters, has_bias_ih, has_bias_hh, lengths, resets, *options
-        )
+        return _reference_rnn.rnn_layer(cell, input, hx, *tensors, *options)
 
-    if resets is not None:  # ONNX has none, so the steps are unrolled
+    if (
+        resets is not None or batch_sizes is not None or projections
+    ):  # ONNX has none, so the steps are unrolled
         return reference(batch_first)
 
-    each = 2 + has_bias_ih + has_bias_hh
+    each, state_count = 2 + has_bias_ih + has_bias_hh, 2 if cell == "LSTM" else 1
     directions, hidden = len(parameters) // each, int(parameters[1].shape[1])
-    weight_ih, weight_hh, *biases = (_in_onnx_order(parameters[i::each], hidden) for i in range(each))
+    weight_ih, weight_hh, *biases = (_in_onnx_order(cell, parameters[i::each], hidden) for i in range(each))
     if len(biases) == 1:
         # Made from the other bias: the TorchScript exporter would put new zeros on the CPU.
         biases.insert(int(has_bias_ih), biases[0] - biases[0])
@@ -52,51 +58,63 @@ def gru_layer(
         weight_hh,
         torch.cat(biases, 1) if biases else None,
         None if lengths is None else lengths.int(),
-        None if hx is None else hx.type_as(input),
+        *([None] if hx is None else _each_state(hx.type_as(input), state_count, hidden)),
     ]
-    activations = [_ACTIVATIONS[gate_activation], _ACTIVATIONS[activation]] * directions
+    names = {"GRU": [gate_activation, activation], "LSTM": ["sigmoid", "tanh", "tanh"], "RNN": [activation]}
+    activations = [_ACTIVATIONS[name] for name in names[cell]] * directions
     attributes: dict[str, Any] = {
         "hidden_size": hidden,
         "direction": "bidirectional" if directions == 2 else "reverse" if reverse else "forward",
-        "linear_before_reset": int(reset_after),
         "activations": activations,
     }
+    if cell == "GRU":
+        attributes["linear_before_reset"] = int(reset_after)
     if identities := activations.count("Affine"):
         attributes |= {"activation_alpha": [1.0] * identities, "activation_beta": [0.0] * identities}
 
+    def in_onnx_layout() -> list[Tensor]:
+        output, state = reference(False)
+        states = _each_state(state.type_as(output), state_count, hidden)
+        return [output.unflatten(2, (directions, -1)).transpose(1, 2), *states]
+
     if torch.jit.is_tracing():
-        output, h_n = _TracedNode.apply(lambda: reference(False), attributes, *inputs)
+        output, *states = _TracedNode.apply(in_onnx_layout, (cell, 1 + state_count, attributes), *inputs)
     else:
         steps, batch = input.shape[:2]
-        shapes = [(steps, directions, batch, hidden), (directions, batch, hidden)]
+        shapes = [(steps, directions, batch, hidden)] + [(directions, batch, hidden)] * state_count
         on_cpu = torch.onnx.ops.symbolic_multi_out(
-            "GRU", inputs, attributes, dtypes=[input.dtype] * 2, shapes=shapes
+            cell, inputs, attributes, dtypes=[input.dtype] * len(shapes), shapes=shapes
         )
-        output, h_n = (result.to(input.device) for result in on_cpu)
-    h_n = h_n.float() if wide_states else h_n
+        output, *states = (result.to(input.device) for result in on_cpu)
+    state = states[0] if state_count == 1 else torch.cat(states, 2)
+    state = state.float() if wide_states else state
     if lengths is not None and hx is not None:  # ONNX Runtime gives an empty sequence zeros
-        h_n = torch.where(lengths[:, None] > 0, h_n, hx)
-    return output.permute((2, 0, 1, 3) if batch_first else (0, 2, 1, 3)).flatten(2).contiguous(), h_n
+        state = torch.where(lengths[:, None] > 0, state, hx)
+    return output.permute((2, 0, 1, 3) if batch_first else (0, 2, 1, 3)).flatten(2).contiguous(), state
 
 
-def _in_onnx_order(of_directions: list[Tensor], hidden: int) -> Tensor:
-    """The update gate comes before the reset gate there."""
-    gates = [[each[hidden : 2 * hidden], each[:hidden], each[2 * hidden :]] for each in of_directions]
-    return torch.stack([torch.cat(three) for three in gates])
+def _each_state(state: Tensor, count: int, hidden: int) -> list[Tensor]:
+    return [state] if count == 1 else [state[..., :hidden], state[..., hidden:]]
+
+
+def _in_onnx_order(cell: str, of_directions: list[Tensor], hidden: int) -> Tensor:
+    gates = [
+        [each[gate * hidden : (gate + 1) * hidden] for gate in _GATE_ORDERS[cell]] for each in of_directions
+    ]
+    return torch.stack([torch.cat(own) for own in gates])
 
 
 class _TracedNode(torch.autograd.Function):
     """The TorchScript exporter runs `forward` for its values, and writes what `symbolic` makes."""
 
     @staticmethod
-    def forward(_: Any, compute: Callable[[], tuple[Tensor, Tensor]], *__: Any) -> tuple[Tensor, Tensor]:
+    def forward(_: Any, compute: Callable[[], list[Tensor]], *__: Any) -> tuple[Tensor, ...]:
         with untraced():
-            output, h_n = compute()
-            output = output.unflatten(2, (len(h_n), -1)).transpose(1, 2)
-        return output.clone(), h_n.type_as(output).clone()
+            results = compute()
+        return tuple(result.clone() for result in results)
 
     @staticmethod
-    def symbolic(graph: Any, _: object, attributes: dict[str, Any], *inputs: Any) -> Any:
+    def symbolic(graph: Any, _: object, node: tuple[str, int, dict[str, Any]], *inputs: Any) -> Any:
         def absent() -> Any:
             value = graph.op("prim::Constant")
             value.setType(torch.OptionalType.ofTensor())
@@ -106,5 +124,8 @@ class _TracedNode(torch.autograd.Function):
             kind = type(value[0] if isinstance(value, list) else value)
             return f"{name}_{kind.__name__[0]}"  # i, f or s
 
+        name, outputs, attributes = node
         operands = [absent() if input is None else input for input in inputs]
-        return graph.op("GRU", *operands, outputs=2, **{typed(*item): item[1] for item in attributes.items()})
+        return graph.op(
+            name, *operands, outputs=outputs, **{typed(*item): item[1] for item in attributes.items()}
+        )

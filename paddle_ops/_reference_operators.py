@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from paddle_ops import _onnx, _reference
+from paddle_ops import _onnx, _reference, _reference_rnn
 
 _library = torch.library.Library("paddle_ops", "FRAGMENT")
 
@@ -42,6 +42,6 @@ _register(
     "(Tensor? grad_output, Tensor? grad_preactivation, Tensor? input, Tensor? weight, Tensor? saved, "
     "str activation) -> (Tensor?, Tensor?, Tensor)",
 )
-_register(_reference.gru, loops=True)
-_register(_reference.gru_layer, loops=True, for_onnx=_onnx.gru_layer)
-_register(_reference.dynamic_gru, loops=True)
+_register(_reference_rnn.gru, loops=True)
+_register(_reference_rnn.rnn_layer, loops=True, for_onnx=_onnx.rnn_layer)
+_register(_reference_rnn.dynamic_gru, loops=True)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.nn import Module
 from torch.nn.modules import module as every_module
@@ -125,7 +125,7 @@ def flatten_weights(rnn: torch.nn.RNNBase) -> None:
     rnn._init_flat_weights()
 
 
-class GRUWithWeightList(torch.nn.GRU):
+class RNNWithWeightList(torch.nn.RNNBase):
     """TorchScript cannot look parameters up by name, so it reads the list that torch keeps for cuDNN."""
 
     _flat_weights: list[Tensor]  # type: ignore[assignment]
@@ -166,6 +166,17 @@ def let_dynamo_trace(rnn_class: type[torch.nn.Module]) -> None:
     VariableBuilder.wrap_module = wrap_module_allowing  # type: ignore[method-assign, assignment]
     # Beside torch's RNNs Dynamo gives up the whole caller. Beside ours it would go on to this, and fail.
     torch._dynamo.disallow_in_graph(torch._pad_packed_sequence)
+
+
+def hide_from_fake_kernel(operator: Any, argument: str) -> None:
+    """Fake tensors refuse an operator with tensors on two devices. This one must not shape the results."""
+    position = [each.name for each in operator._schema.arguments].index(argument)
+
+    def run(mode: Any, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+        others = (*arguments[:position], None, *arguments[position + 1 :])
+        return mode.__torch_dispatch__(function, types, others, keywords)
+
+    torch.library.register_torch_dispatch(operator, FakeTensorMode, run)
 
 
 # ---- Inductor.

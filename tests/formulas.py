@@ -3,7 +3,7 @@
 import torch
 from torch.nn import functional
 
-from paddle_ops import _reference
+from paddle_ops import _reference_rnn
 
 ACTIVATIONS = {
     None: lambda x: x,
@@ -37,4 +37,33 @@ def linear(x, weight, bias=None, activation=None, layout="NK"):
 
 
 def gru(*tensors, **options):
-    return _reference.gru(*tensors, **(GRU_DEFAULTS | options))
+    return _reference_rnn.gru(*tensors, **(GRU_DEFAULTS | options))
+
+
+def lstm(x, hx, *parameters, **options):
+    return _reference_rnn.lstm(x, hx, *parameters, **options)
+
+
+def layers(
+    mode, x, states, parameters, lengths=None, resets=None, batch_sizes=None, batch_first=False, scales=()
+):
+    """One-way layers with biases. `scales` multiply the inputs of all but the first."""
+    cell, _, activation = mode.partition("_")
+    options = (
+        True,
+        True,
+        lengths,
+        resets,
+        batch_sizes,
+        False,
+        batch_first,
+        True,
+        activation.lower() or "tanh",
+    )
+    finals = []
+    for layer, state in enumerate(torch.cat(states, 2).split(1)):
+        x = x * scales[layer - 1] if layer and len(scales) else x
+        own = list(parameters[4 * layer : 4 * layer + 4])
+        x, final = _reference_rnn.rnn_layer(cell, x, state, own, [], *options, "sigmoid", False)
+        finals.append(final)
+    return x, *torch.cat(finals).chunk(len(states), 2)

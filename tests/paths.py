@@ -28,6 +28,7 @@ SM_COUNT = 16
 BANDWIDTH_PER_SM = 25396  # an H100's, in bytes a microsecond
 TF32_EPS = 2**-10
 HALVES = [torch.float16, torch.bfloat16]
+GATES, STATES = {"gru": 3, "lstm": 4, "rnn": 1}, {"gru": 1, "lstm": 2, "rnn": 1}
 CAST_TYPES = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 CAST_TYPES += [torch.float8_e4m3fn, torch.float8_e5m2, *FLOATS]
 
@@ -73,14 +74,56 @@ def linear(x, weight, bias=None, activation=None, layout="NK"):
     return po.fc(x, weight, bias, activation, in_num_col_dims=x.dim() - 1)
 
 
+def masks_for(x):
+    steps, batch = (torch.arange(size, device=x.device) for size in x.shape[:2])
+    return {"lengths": len(x) - batch % (len(x) + 1), "resets": (steps[:, None] + batch) % 5 == 3}
+
+
 def gru(x, *others, masked=False, function=po.gru, **options):
-    if masked:
-        steps, batch = (torch.arange(size, device=x.device) for size in x.shape[:2])
-        options = {
-            "lengths": len(x) - batch % (len(x) + 1),
-            "resets": (steps[:, None] + batch) % 5 == 3,
-        } | options
-    return function(x, *others, **options)
+    return function(x, *others, **(masks_for(x) if masked else {}) | options)
+
+
+def lstm(x, h, c, *parameters, masked=False, function=po.lstm, **options):
+    output, states = function(x, (h, c), *parameters, **(masks_for(x) if masked else {}) | options)
+    return output, *states
+
+
+def our_layers(
+    mode, x, states, parameters, lengths=None, resets=None, batch_sizes=None, batch_first=False, scales=()
+):
+    """As `formulas.layers`. Only the private operator takes a given mask, here for a dropout of one half."""
+    (count, batch, hidden), (hx, cx) = states[0].shape, [*states, None][:2]
+    tensors = (x, hx, cx, list(parameters), lengths, resets, batch_sizes)
+    if not len(scales):
+        options = (True, count, 0.0, False, batch_first, True, "tanh", "sigmoid")
+        return tuple(torch.ops.paddle_ops._rnn_layers(mode, *tensors, batch, *options))
+    kept = torch.nn.functional.pad(scales > 0, (0, -hidden % (8 if x.itemsize == 2 else 4)))
+    kind, half = ["GRU", "LSTM", "RNN_TANH"].index(mode), 0x3FE << 52
+    options = [1, 1, 1, 0, batch_first, 1, 3, 2, 0, 0, 1, -1, 0, kind, count, half]
+    return torch.ops.paddle_ops._rnn_forward(*tensors, kept, batch, options, False)[: 1 + len(states)]
+
+
+def rnn(x, hx, *parameters, masked=False, function=our_layers, **options):
+    output, h_n = function(
+        "RNN_TANH", x, [hx[None]], parameters, **(masks_for(x) if masked else {}) | options
+    )
+    return output, h_n[0]
+
+
+PACKED_BATCH_SIZES = [9, 9, 8, 6, 6, 6, 3, 2, 2, 1, 1]
+
+
+def stack(x, *others, mode, layout, drops=False, function=our_layers):
+    states, parameters = others[: 1 + (mode == "LSTM")], others[1 + (mode == "LSTM") :]
+    options = masks_for(x) if layout == "masked" else {"batch_first": layout == "batch_first"}
+    if layout == "packed":
+        options["batch_sizes"] = torch.tensor(PACKED_BATCH_SIZES)
+    if drops:
+        shape = (len(states[0]) - 1, *x.shape[:-1], states[0].shape[2])
+        options["scales"] = (torch.arange(math.prod(shape), device=x.device) % 7 < 4).view(shape).to(
+            x.dtype
+        ) * 2
+    return function(mode, x, list(states), parameters, **options)
 
 
 def cast(x, step=1, function=po.cast):
@@ -93,6 +136,9 @@ FUNCTIONS: dict[str, tuple[Callable, Callable]] = {
     "layer_norm": (layer_norm, formulas.layer_norm),
     "fc": (linear, formulas.linear),
     "gru": (gru, functools.partial(gru, function=formulas.gru)),
+    "lstm": (lstm, functools.partial(lstm, function=formulas.lstm)),
+    "rnn": (rnn, functools.partial(rnn, function=formulas.layers)),
+    "stack": (stack, functools.partial(stack, function=formulas.layers)),
     "cast": (cast, functools.partial(cast, function=torch.Tensor.to)),
 }
 
@@ -126,7 +172,7 @@ class Path:
 
     def make_inputs(self, fill=randn):
         def make(index, shape):
-            is_weight = len(shape) == 2 and index > (self.op == "gru")
+            is_weight = len(shape) == 2 and index > STATES.get(self.op, 0)
             depth = shape[0 if self.options.get("layout") == "KN" else -1]
             dtype = self.parameter_dtype if index > 0 and self.parameter_dtype else self.dtype
             return fill(*shape, dtype=dtype, scale=max(depth, 4) ** -0.5 if is_weight else 1)
@@ -256,48 +302,94 @@ def tf32_settings(dtype):
     return [False, True] if dtype == torch.float32 else [False]
 
 
-def gru_shapes(steps, batch, size, hidden):
-    gates = 3 * hidden
-    return [(steps, batch, size), (batch, hidden), (gates, size), (gates, hidden), (gates,), (gates,)]
+def recurrent_shapes(cell, steps, batch, size, hidden):
+    gates, states = GATES[cell] * hidden, [(batch, hidden)] * STATES[cell]
+    return [(steps, batch, size), *states, (gates, size), (gates, hidden), (gates,), (gates,)]
 
 
-# As (steps, batch, input size, hidden size). Ten steps go round the longest ring of inputs.
-GRU_SIZES = [(10, 9, 8, 4), (10, 9, 16, 8), (10, 9, 24, 13), (10, 9, 8, 32), (10, 9, 8, 64), (10, 9, 24, 104)]
+gru_shapes = functools.partial(recurrent_shapes, "gru")
+
+# As (steps, batch, input size, hidden size). Ten steps go round the longest ring of inputs, and one in L2.
+RECURRENT_SIZES = [
+    (10, 9, 8, 4),
+    (10, 9, 16, 8),
+    (10, 9, 24, 13),
+    (10, 9, 8, 32),
+    (10, 9, 8, 64),
+    (10, 9, 24, 104),
+    (10, 130, 24, 200),
+]
+# The op, and the options that pick a cell of its own.
+CELLS = [("gru", {"reset_after": True}), ("gru", {"reset_after": False}), ("lstm", {}), ("rnn", {})]
 
 
-def gru_paths(dtype, sizes=GRU_SIZES, cards=CARDS[::2], maskings=(False, True)):
-    for card, size, tf32, reset_after, masked in itertools.product(
-        cards, sizes, tf32_settings(dtype), [True, False], maskings
+def recurrent_paths(dtype, sizes=RECURRENT_SIZES, cards=CARDS[::2], maskings=(False, True), cells=CELLS):
+    for card, size, tf32, (op, options), masked in itertools.product(
+        cards, sizes, tf32_settings(dtype), cells, maskings
     ):
-        steps, batch, input_size, hidden = size
+        (steps, batch, input_size, hidden), reset_after = size, options.get("reset_after", True)
         problem = (card.limits(), steps, batch, hidden, 1, dtype, tf32, reset_after)
-        passes = [plans.gru(*problem, False, 0 if masked else input_size), plans.gru(*problem, True, 0)]
+        passes = [
+            plans.rnn(*problem, False, 0 if masked else input_size, cell=op),
+            plans.rnn(*problem, True, 0, cell=op),
+        ]
         for rank in range(max(map(len, passes))):
             strategies, kernels = [], []
             for plan in (ranked[rank % len(ranked)] for ranked in passes):
                 words = [plan["strategy"]] + ["mma"] * plan["tensor_cores"] + ["before"] * (not reset_after)
+                words += ["counted"] * (plan["strategy"] == "grid" and not plan["polled"])
                 strategies.append("_".join(words + ["masked"] * masked))
+                is_usual = not masked and plan["strategy"] != "grid"
                 units = plan["strategy"] == "warp" and plan["units"]
-                kernels.append((reset_after, plan["tensor_cores"], plan["words"], plan["width"], units))
+                kernels.append(
+                    (reset_after, plan["tensor_cores"], plan["words"], plan["width"], units, is_usual)
+                )
             kernels.append((strategies[0] != "fused" and input_size,))
-            options = {"reset_after": reset_after, "masked": masked}
-            yield Path("gru", gru_shapes(*size), dtype, strategies, kernels, options, None, card, rank, tf32)
+            shapes = recurrent_shapes(op, *size)
+            yield Path(
+                op, shapes, dtype, strategies, kernels, options | {"masked": masked}, None, card, rank, tf32
+            )
 
+
+gru_paths = functools.partial(recurrent_paths, cells=CELLS[:2])
 
 # A single step has no ranked plans. By name, the batch and hidden size that reach each of its kernels.
-GRU_STEPS = {"dot": (1, 16), "dot_odd": (1, 13), "dots": (3, 16), "dots_odd": (3, 13)}
-GRU_STEPS |= {"tiles": (40, 64), "large_tiles": (600, 128)}
-# On Hopper's tensor cores a reset-after cell takes wgmma, unless its sizes are odd.
-GRU_STEPS |= {"tiles_odd": (40, 61), "large_tiles_odd": (600, 125)}
+STEPS = {"dot": (1, 16), "dot_odd": (1, 13), "dots": (3, 16), "dots_odd": (3, 13)}
+STEPS |= {"tiles": (40, 64), "large_tiles": (600, 128)}
+# On Hopper's tensor cores a cell with one exchange takes wgmma, unless its sizes are odd.
+STEPS |= {"tiles_odd": (40, 61), "large_tiles_odd": (600, 125)}
 
 
-def gru_step_paths(dtype):
-    for (name, (batch, hidden)), tf32, reset_after in itertools.product(
-        GRU_STEPS.items(), tf32_settings(dtype), [True, False]
+def step_paths(dtype):
+    for (name, (batch, hidden)), tf32, (op, options) in itertools.product(
+        STEPS.items(), tf32_settings(dtype), CELLS
     ):
-        strategy = "_".join(["step", name] + ["tf32"] * tf32 + ["before"] * (not reset_after))
-        shapes = gru_shapes(1, batch, hidden, hidden)
-        yield Path("gru", shapes, dtype, [strategy], options={"reset_after": reset_after}, tf32=tf32)
+        strategy = "_".join(
+            ["step", name] + ["tf32"] * tf32 + ["before"] * (not options.get("reset_after", True))
+        )
+        yield Path(
+            op, recurrent_shapes(op, 1, batch, hidden, hidden), dtype, [strategy], options=options, tf32=tf32
+        )
+
+
+def stack_path(dtype, mode, layout, hidden, drops=False, layers=3, rank=1, card=CARDS[0]):
+    """Layers overlap under any rank but 0, if they have a persistent plan."""
+    cell = mode[:4].strip("_").lower()
+    x = {"packed": (sum(PACKED_BATCH_SIZES), 7), "batch_first": (9, 11, 7)}.get(layout, (11, 9, 7))
+    shapes = [x, *[(layers, 9, hidden)] * STATES[cell]]
+    for size in [7] + [hidden] * (layers - 1):
+        shapes += recurrent_shapes(cell, 1, 1, size, hidden)[-4:]
+    name = "_".join([cell, layout, "overlapped" if rank else "in_turn"] + ["drops"] * drops)
+    options = {"mode": mode, "layout": layout, "drops": drops}
+    return Path("stack", shapes, dtype, [name], options=options, rank=rank, card=card)
+
+
+def stack_paths(dtype):
+    yield stack_path(dtype, "GRU", "masked", 40, drops=True)
+    yield stack_path(dtype, "LSTM", "packed", 13, layers=2)
+    yield stack_path(dtype, "LSTM", "batch_first", 72, layers=2)
+    yield stack_path(dtype, "RNN_TANH", "batch_first", 13, drops=True, rank=0)
+    yield stack_path(dtype, "GRU", "packed", 24, layers=2, rank=0, card=CARDS[3])
 
 
 def cast_paths(rows=301):
@@ -312,8 +404,9 @@ def paths_in(dtype):
         softmax_paths(dtype),
         layer_norm_paths(dtype, **longest),
         fc_paths(dtype),
-        gru_paths(dtype),
-        gru_step_paths(dtype),
+        recurrent_paths(dtype),
+        step_paths(dtype),
+        stack_paths(dtype),
     )
 
 

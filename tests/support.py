@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 import paddle_ops as po
 from paddle_ops._extension import extension
@@ -89,8 +90,7 @@ def is_intact(tensor):
 def outputs_and_gradients(fn, inputs, seeds=None):
     """The outputs of `fn`, then the gradient of each input. Also returns the output gradients it used."""
     leaves = [None if tensor is None else tensor.detach().requires_grad_() for tensor in inputs]
-    outputs = fn(*leaves)
-    outputs = [outputs] if torch.is_tensor(outputs) else list(outputs)
+    outputs = tree_leaves(fn(*leaves))
     seeds = seeds or [torch.randn_like(output) for output in outputs]
     wanted = [leaf for leaf in leaves if leaf is not None]
     seeded = [seed.to(output.dtype) for seed, output in zip(seeds, outputs, strict=True)]

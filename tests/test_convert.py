@@ -117,8 +117,8 @@ def test_the_report_says_what_has_no_kernel(capsys):
     model = nn.ModuleList([nn.LSTM(2, 2), nn.RNNCell(2, 2), nn.RMSNorm(2), other, nn.Dropout()])
     po.convert(model, report=print)
     assert capsys.readouterr().out.splitlines() == [
-        "skipped 0: LSTM has no kernel: only the GRU has",
-        "skipped 1: RNNCell has no kernel: only the GRU has",
+        "converted 0: LSTM",
+        "converted 1: RNNCell",
         "skipped 2: RMSNorm has no kernel",
         "skipped 3: LlamaRMSNorm is not one of torch.nn's classes",
     ]

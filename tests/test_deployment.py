@@ -48,6 +48,32 @@ class Stepper(Tagger):
         )
 
 
+class Others(nn.Module):
+    """The recurrent modules besides the GRU."""
+
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(6, 8, 2, batch_first=True, bidirectional=True)
+        self.rnn = nn.RNN(16, 8, nonlinearity="relu", batch_first=True)
+        self.lstm_cell, self.rnn_cell = nn.LSTMCell(8, 8), nn.RNNCell(8, 8)
+
+    def forward(self, x):
+        output, (h_n, c_n) = self.lstm(x)
+        output, last = self.rnn(self.lstm(x, (c_n, h_n))[0])
+        h, c = self.lstm_cell(last[0], (h_n[0], c_n[0]))
+        return output, self.rnn_cell(h, c)
+
+
+class MaskedLstm(nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.lstm = po.nn.LSTM(6, 8, **options)
+
+    def forward(self, x, hx, lengths):
+        h = hx[..., : self.lstm.proj_size] if self.lstm.proj_size > 0 else hx
+        return self.lstm(x, (h, hx * 2), lengths=lengths)
+
+
 class Packer(nn.Module):
     def __init__(self, gru):
         super().__init__()
@@ -125,6 +151,9 @@ def test_torchscript_files_load_without_paddle_ops(how, device, tmp_path):
         "packer": (po.convert(copy.deepcopy(stock_packer)), stock_packer, masked_inputs),
         "masked": (Masked(po.nn.GRU(6, 8, 2)), None, masked_inputs),
         "resetting": (Resetting(po.nn.GRU(6, 8, **before)), None, masked_inputs),
+        "others": (*twins(Others, device), inputs),
+        "masked_lstm": (MaskedLstm(num_layers=2, proj_size=5), None, masked_inputs),
+        "masked_rnn": (Masked(po.nn.RNN(6, 8, bidirectional=True)), None, masked_inputs),
         "functions": (po.convert(Functions()), None, inputs),
     }
     if how == "script":
@@ -161,7 +190,7 @@ def test_fx_gives_the_stock_graph_and_keeps_the_kernels(device):
     assert_close(traced(x), stock(x))
     assert any(name.startswith("gru") for name in kernels(traced, x)) == (device == "cuda")
     subclassed = nn.Sequential(type("Named", (nn.GRU,), {})(6, 8))
-    for model in (Functions().to(device), po.convert(subclassed).to(device)):
+    for model in (Functions().to(device), po.convert(subclassed).to(device), twins(Others, device)[0]):
         assert_close(torch.fx.symbolic_trace(model)(x), model(x))
 
 
@@ -216,6 +245,31 @@ def test_onnx_takes_lengths_and_other_cells(options, dynamo, device, tmp_path):
 
 
 @both_exporters
+def test_onnx_takes_lstm_and_rnn(dynamo, device, tmp_path):
+    others, axes = masked_inputs(device, 9, 4, shortest=0), [(0, 1), (1,), (0,)]
+    for node, count, model in [
+        ("LSTM", 1, MaskedLstm(bidirectional=True)),
+        ("RNN", 2, Masked(po.nn.RNN(6, 8, 2, nonlinearity="relu"))),
+    ]:
+        nodes, got = through_onnx(
+            model.to(device), masked_inputs(device), others, axes, dynamo, tmp_path / "m.onnx"
+        )
+        assert nodes.count(node) == count
+        assert_close(got, model(*others))
+
+
+@both_exporters
+def test_onnx_has_a_node_for_each_layer_of_a_converted_lstm(dynamo, device, tmp_path):
+    (ours, stock), others = twins(Others, device), inputs(device, steps=20, batch=7)
+    nodes, got = through_onnx(ours, inputs(device), others, [(0, 1)], dynamo, tmp_path / "m.onnx")
+    assert (nodes.count("LSTM"), nodes.count("RNN")) in [
+        (4, 1),
+        (5, 2),
+    ]  # an exporter may give a cell one too
+    assert_close(got, stock(*others))
+
+
+@both_exporters
 def test_onnx_takes_the_functions(dynamo, device, tmp_path):
     model, others = Functions().to(device), inputs(device, steps=9, batch=4)
     nodes, got = through_onnx(model, inputs(device), others, [(0, 1)], dynamo, tmp_path / "m.onnx")
@@ -266,6 +320,7 @@ def test_no_private_operator_returns_an_undefined_tensor(kernel_device):
         *ours._fc_backward(x, None, None, None, 0, False, True),
         *ours._layer_norm_forward(x, None, None, 1e-5, 2, x.dtype, False),
         *ours._layer_norm_backward(x, x, statistic, statistic, None, 1e-5, 2, x.dtype, [True, False, False]),
+        *ours._rnn_forward(x, None, None, [weight, weight], None, None, None, None, 3, [1], False),
         *ours._gru_forward(x, None, [weight, weight], None, None, [1], False),
     ]
     assert all(result.device == x.device for result in results)

@@ -29,6 +29,10 @@ MODULES = {
     "fused": lambda: nn.Sequential(nn.Linear(8, 8), nn.GELU()),
     "GRUCell": lambda: nn.GRUCell(8, 8),
     "GRU": lambda: nn.GRU(8, 8, 2),
+    "LSTMCell": lambda: nn.LSTMCell(8, 8),
+    "LSTM": lambda: nn.LSTM(8, 8, 2),
+    "RNNCell": lambda: nn.RNNCell(8, 8),
+    "RNN": lambda: nn.RNN(8, 8, bidirectional=True),
 }
 every_module = pytest.mark.parametrize("name", MODULES)
 
@@ -169,8 +173,8 @@ def test_modes_see_what_the_stock_module_calls(name, watcher, device):
     seen = []
     for module in twins(name, device):
         x = randn(3, 8, device=device).requires_grad_()
-        if name == "GRU":
-            nn.GRU.flatten_parameters(module)
+        if isinstance(module, nn.RNNBase):
+            nn.RNNBase.flatten_parameters(module)
         with watcher() as mode:
             total(module(x)).backward()
         seen.append(set(mode.seen) - {"__get__", "contiguous"})
@@ -227,7 +231,9 @@ def test_selective_checkpointing_keeps_the_matmuls(kernel_device):
 @every_module
 def test_a_result_that_torch_can_detach_in_place(name, kernel_device):
     ours, _ = twins(name, kernel_device)
-    results = tree_leaves(ours(randn(*[4] * (name == "GRU"), 3, 8, device=kernel_device).requires_grad_()))
+    results = tree_leaves(
+        ours(randn(*[4] * isinstance(ours, nn.RNNBase), 3, 8, device=kernel_device).requires_grad_())
+    )
     if name == "GRUCell":
         results += po.gru(randn(4, 3, 8, device=kernel_device), None, *ours.parameters())
     assert not any(result.detach_().requires_grad for result in results)
@@ -243,7 +249,7 @@ def test_what_was_released_holds_where_torch_runs():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["Linear", "fused", "LayerNorm", "GRUCell", "GRU"])
+@pytest.mark.parametrize("name", ["Linear", "fused", "LayerNorm", "GRUCell", "GRU", "LSTM"])
 @pytest.mark.parametrize(
     "change",
     [

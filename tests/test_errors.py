@@ -75,8 +75,8 @@ BAD_CALLS = [
     (lambda t: po.dynamic_gru(t(5, 6), [5], t(2, 5)), r"weight must have shape \[2, 6\]"),
     (lambda t: po.dynamic_gru(t(5, 6), [5], t(2, 6), None, t(2, 2)), r"h0 must have shape \[1, 2\]"),
     (
-        lambda t: po.nn.GRU(4, 3, 2)(t(5, 2, 4), t(1, 2, 3)),
-        r"hx must have shape \[2, batch, 3\], but has \[1, 2, 3\]",
+        lambda t: po.nn.GRU(4, 3, 2).to(t().device)(t(5, 2, 4), t(1, 2, 3)),
+        r"hx must have shape \[2, 2, 3\], but has \[1, 2, 3\]",
     ),
     (lambda t: po.nn.GRU(4, 3, activation="gelu"), r"activation must be one of .* but is 'gelu'"),
     (lambda t: po.nn.Linear(4, 3, activation="elu"), r"activation must be one of .* but is 'elu'"),

@@ -3,9 +3,11 @@
 The times mean little while other processes use the GPU.
 """
 
+import functools
+
 import pytest
 import torch
-from paths import gru_shapes
+from paths import gru_shapes, lstm, recurrent_shapes
 from support import outputs_and_gradients, randn
 
 import paddle_ops as po
@@ -37,6 +39,7 @@ OPS = {
         (1, 1, 1),
     ),
     "gru": (po.gru, gru_shapes, (200, 32, 256, 256), (1, 1, 1, 2)),
+    "lstm": (lstm, functools.partial(recurrent_shapes, "lstm"), (200, 32, 128, 128), (1, 1, 1, 2)),
     "dynamic_gru": (dynamic_gru, lambda b, t, d: [(b, t, 3 * d), (d, 3 * d)], (32, 200, 64), (1, 1, 2)),
     "dynamic_gru_stepwise": (
         lambda x, weight: dynamic_gru(x.double(), weight.double()),

@@ -56,7 +56,7 @@ def check(tensors, eps=None, **options):
 def ranked_plans(tensors, reset_after=True, backward=False, fusable=False):
     (steps, batch, size), hidden = tensors[0].shape, tensors[3].shape[1]
     options = (torch.backends.cudnn.allow_tf32, reset_after, backward, size if fusable else 0)
-    return extension.plans.gru(card(), steps, batch, hidden, 1, tensors[0].dtype, *options)
+    return extension.plans.rnn(card(), steps, batch, hidden, 1, tensors[0].dtype, *options)
 
 
 def distinct_ranks(tensors, reset_after):

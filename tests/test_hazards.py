@@ -10,9 +10,9 @@ from paths import (
     every_strategy,
     fc_paths,
     for_each_strategy,
-    gru_paths,
     layer_norm_paths,
     over,
+    recurrent_paths,
     softmax_paths,
 )
 from support import assert_threads_equal_the_serial_run, misaligned, outputs_and_gradients, transposed
@@ -107,7 +107,7 @@ def paths_with(rows):
         softmax_paths(dtype, **limits),
         layer_norm_paths(dtype, **limits),
         fc_paths(torch.bfloat16, fc_sizes),
-        gru_paths(torch.bfloat16, [(3, rows, 8, 40), (1, rows, 8, 8)], CARDS[:1], [False]),
+        recurrent_paths(torch.bfloat16, [(3, rows, 8, 40), (1, rows, 8, 8)], CARDS[:1], [False]),
         cast_paths(rows),
     )
 

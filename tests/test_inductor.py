@@ -43,7 +43,7 @@ def gelu(x, weight):
     return po.linear(x, weight, None, "gelu")
 
 
-BOTH = {op: [f"{op}_backward", f"{op}_forward"] for op in ("softmax", "layer_norm", "gru")}
+BOTH = {op: [f"{op}_backward", f"{op}_forward"] for op in ("softmax", "layer_norm", "rnn")}
 CHOICES = [
     (po.softmax, [(1, 32000)], BOTH["softmax"]),
     (po.softmax, [(4096, 50257)], BOTH["softmax"]),
@@ -60,7 +60,8 @@ CHOICES = [
     (gelu, [(4096, 4096), (8, 4096)], []),
     (gelu, [(32, 512, 768), (3072, 768)], []),
     (lambda x: po.cast(x, torch.float32), [(3, 5)], []),
-    OPS["gru"] + (BOTH["gru"],),
+    OPS["gru"] + (BOTH["rnn"],),
+    OPS["lstm"] + (BOTH["rnn"],),
 ]
 
 
@@ -90,7 +91,7 @@ def test_a_gru_stays_inside_a_selective_checkpoint():
     def run(x):
         return checkpoint(lambda x: linear(gru(x)[0]), x, use_reentrant=False, context_fn=contexts)
 
-    assert operators_left(run, [torch.empty(50, 2, 4, device="meta")]) == BOTH["gru"]
+    assert operators_left(run, [torch.empty(50, 2, 4, device="meta")]) == BOTH["rnn"]
 
 
 def test_choosing_adds_no_guard():

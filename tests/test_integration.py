@@ -28,6 +28,16 @@ def layer_norm_grad(dy, x, mean, deviation, weight):
     )[:2]
 
 
+def lstm(x, h, c, *parameters, **options):
+    output, states = po.lstm(x, (h, c), *parameters, **options)
+    return output, *states
+
+
+def projected_lstm(x, *others):
+    lengths = torch.arange(x.shape[1], device=x.device) * 2
+    return lstm(x, *others, lengths=lengths, resets=x[..., 0].detach() > 0.8, reverse=True)
+
+
 GRU_SHAPES = [(3, 2, 4), (2, 3), (9, 4), (9, 3), (9,), (9,)]
 OPS = {
     "cast": (lambda x: po.cast(po.cast(x, torch.float32), torch.float64), [(3, 5)]),
@@ -41,6 +51,8 @@ OPS = {
     "fc": (lambda *args: po.fc(*args, "tanh", padding_weights=True), [(3, 2, 2), (8, 7), (1, 3)]),
     "gru": (po.gru, GRU_SHAPES),
     "masked_gru": (masked_gru, GRU_SHAPES),
+    "lstm": (lstm, [(3, 2, 4), (2, 3), (2, 3), (12, 4), (12, 3), (12,), (12,)]),
+    "projected_lstm": (projected_lstm, [(3, 2, 4), (2, 2), (2, 3), (12, 4), (12, 2), (12,), (12,), (2, 3)]),
     "dynamic_gru": (
         lambda x, *others: po.dynamic_gru(x, [3, 0, 2], *others),
         [(5, 6), (2, 6), (1, 6), (3, 2)],
@@ -79,6 +91,7 @@ def test_operators_are_registered():
         "linear",
         "fc",
         "gru",
+        "lstm",
         "dynamic_gru",
     ]:
         assert getattr(torch.ops.paddle_ops, name).default._schema.name == f"paddle_ops::{name}"
@@ -200,7 +213,9 @@ def test_every_op_under_reduce_overhead_with_dynamic_shapes():
 @every_op
 def test_cuda_tensors_run_our_kernels(name):
     fn, tensors = make(name, "cuda")
-    family = next(word for word in ("cast", "softmax", "layer_norm", "gru", "") if word in name) or "fc"
+    family = (
+        next(word for word in ("cast", "softmax", "layer_norm", "gru", "lstm", "") if word in name) or "fc"
+    )
     assert any(kernel.startswith(family) for kernel in kernels(outputs_and_gradients, fn, tensors))
     with torch.inference_mode():
         assert kernels(fn, *tensors)

@@ -39,10 +39,10 @@ def every_launch():
 
 @pytest.mark.gpu
 def test_no_kernel_is_left_unrun(every_launch):
-    # The names under which the core registers its kernels. All but `probe` are templates.
+    # The names under which the core registers its kernels. All but two are templates.
     symbols = re.findall(rb"(?<=\0)_ZN10paddle_ops\w+Ev\w+(?=\0)", CORE.read_bytes())
     compiled = {symbol.decode() for symbol in symbols}
-    launched = {launch.symbol for launch in every_launch} - {None}
+    launched = {launch.symbol for launch in every_launch if launch.kernel != "packed_tables"} - {None}
     assert not launched - compiled, "the search of the binary missed these"
     unrun = "\n".join(sorted(map(torch._C._demangle, compiled - launched)))
     assert not unrun, f"add a path to tests/paths.py for each of these, or stop compiling it:\n{unrun}"
@@ -50,7 +50,7 @@ def test_no_kernel_is_left_unrun(every_launch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("planner", "kernels"), [("rows", "softmax|layer_norm"), ("fc", "fc_.*tiles"), ("gru", "gru.*persistent")]
+    ("planner", "kernels"), [("rows", "softmax|layer_norm"), ("fc", "fc_.*tiles"), ("rnn", ".*_persistent_")]
 )
 def test_static_shared_memory_is_within_what_the_plans_leave(every_launch, planner, kernels):
     own = [each for each in every_launch if re.match(kernels, each.kernel) and each.shape.shared_bytes]
@@ -63,7 +63,7 @@ def test_static_shared_memory_is_within_what_the_plans_leave(every_launch, plann
         ("softmax", "tile warp block cluster grid two_pass columns_block columns_cluster columns_twice"),
         ("layer_norm", "tile warp block cluster grid two_pass"),
         ("fc", "dots few_rows few_columns split_tiles persistent_tiles gemm"),
-        ("gru", "warp block cluster grid stepwise"),
+        *((cell, "warp block cluster grid stepwise") for cell in ("gru", "lstm", "rnn")),
     ],
 )
 def test_the_hazards_meet_each_strategy_in_each_pass(op, strategies):

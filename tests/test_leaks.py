@@ -18,6 +18,7 @@ import paddle_ops as po
 CALLS = OPS | {
     "linear_relu": (lambda x, w: po.linear(x, w, None, "relu"), [(9, 4), (5, 4)]),
     "GRU": (lambda x: po.nn.GRU(4, 3, 2, device=x.device)(x), [(3, 2, 4)]),
+    "LSTM": (lambda x: po.nn.LSTM(4, 3, 3, dropout=0.5, device=x.device)(x), [(3, 2, 4)]),
     "GRUCell": (lambda x: po.nn.GRUCell(4, 3, device=x.device)(x), [(2, 4)]),
 }
 SELECTIVE = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])

@@ -4,7 +4,8 @@ import io
 import pytest
 import torch
 from support import kernels, randn, relative_error
-from torch.nn.utils.rnn import pack_padded_sequence
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
+from torch.utils._pytree import tree_leaves, tree_map
 
 import paddle_ops as po
 
@@ -24,6 +25,19 @@ MODULES = [
     ("GRU", (12, 20), {"bidirectional": True}, (1, 3, 12)),
     ("GRU", (12, 72, 2), {"bidirectional": True, "batch_first": True}, (3, 6, 12)),
     ("GRU", (12, 301, 3), {"bias": False, "bidirectional": True}, (6, 3, 12)),
+    ("GRU", (12, 20, 6), {"batch_first": True}, (3, 6, 12)),
+    ("LSTMCell", (12, 20), {}, (5, 12)),
+    ("LSTMCell", (12, 20, False), {}, (12,)),
+    ("LSTM", (12, 20), {"batch_first": True}, (6, 12)),
+    ("LSTM", (12, 20, 2), {}, (1, 3, 12)),
+    ("LSTM", (12, 33, 3), {"bias": False}, (6, 3, 12)),
+    ("LSTM", (12, 72, 2), {"bidirectional": True, "batch_first": True}, (3, 6, 12)),
+    ("LSTM", (12, 30, 2), {"proj_size": 7, "bidirectional": True}, (40, 3, 12)),
+    ("LSTM", (12, 30), {"proj_size": 7, "bias": False}, (2, 12)),
+    ("RNNCell", (12, 20), {}, (5, 12)),
+    ("RNNCell", (12, 20, False, "relu"), {}, (12,)),
+    ("RNN", (12, 72, 2), {"bidirectional": True}, (6, 3, 12)),
+    ("RNN", (12, 21, 2, "relu"), {"batch_first": True}, (3, 6, 12)),
 ]
 modules = pytest.mark.parametrize(("name", "args", "kwargs", "shape"), MODULES)
 
@@ -38,11 +52,8 @@ def twins(name, *args, **kwargs):
 
 
 def results(module, leaves, *args):
-    outputs = module(*args)
-    outputs = [
-        getattr(x, "data", x) if isinstance(x, tuple) else x
-        for x in (outputs if isinstance(outputs, tuple) else [outputs])
-    ]
+    outputs = tree_leaves(module(*args), is_leaf=lambda x: isinstance(x, PackedSequence))
+    outputs = [x.data if isinstance(x, PackedSequence) else x for x in outputs]
     loss = sum(
         (output * torch.arange(output.numel()).cos().view(output.shape).to(output)).sum()
         for output in outputs
@@ -51,7 +62,9 @@ def results(module, leaves, *args):
 
 
 def assert_close(got, want):
-    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
+    """An element that nearly cancels has the rounding error of the largest."""
+    for ours, stock in zip(tree_leaves(got), tree_leaves(want), strict=True):
+        torch.testing.assert_close(ours, stock, rtol=1e-4, atol=1e-5 * max(1, stock.abs().max().item()))
 
 
 @pytest.mark.filterwarnings("ignore:Implicit dimension")
@@ -66,10 +79,11 @@ def test_same_as_torch(device, name, args, kwargs, shape):
 
     leaves = [randn(*shape, device=device).requires_grad_()]
     assert_close(results(ours, leaves, *leaves), results(stock, leaves, *leaves))
-    if name.startswith("GRU"):
-        state = stock(*leaves)[1] if name == "GRU" else stock(*leaves)
-        leaves.append(torch.randn_like(state).requires_grad_())
-        assert_close(results(ours, leaves, *leaves), results(stock, leaves, *leaves))
+    if isinstance(stock, (torch.nn.RNNBase, torch.nn.RNNCellBase)):
+        state = stock(*leaves) if name.endswith("Cell") else stock(*leaves)[1]
+        state = tree_map(lambda tensor: torch.randn_like(tensor).requires_grad_(), state)
+        arguments, leaves = (leaves[0], state), leaves + tree_leaves(state)
+        assert_close(results(ours, leaves, *arguments), results(stock, leaves, *arguments))
 
 
 @pytest.mark.parametrize("lengths", [[7, 4, 4, 1], [2, 7, 1, 5]])
@@ -122,8 +136,9 @@ def test_options_reach_the_op_and_survive_a_pickle(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("batch", "hidden"), [(1, 256), (32, 256), (64, 16)])
-def test_error_after_2000_steps_is_within_twice_cudnns(tf32, dtype, batch, hidden):
-    ours, stock = (module.to("cuda", dtype) for module in twins("GRU", 64, hidden))
+@pytest.mark.parametrize("name", ["GRU", "LSTM", "RNN"])
+def test_error_after_2000_steps_is_within_twice_cudnns(tf32, name, dtype, batch, hidden):
+    ours, stock = (module.to("cuda", dtype) for module in twins(name, 64, hidden))
     x = randn(2000, batch, 64, dtype=dtype)
     with torch.no_grad():
         exact = copy.deepcopy(stock).double()(x.double())[0][-100:]

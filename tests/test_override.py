@@ -3,8 +3,11 @@ import warnings
 
 import pytest
 import torch
-from support import Oracle, floats, kernels, misaligned, outputs_and_gradients, randn
+from support import Oracle, floats, kernels, misaligned, needs_torchscript, outputs_and_gradients, randn
+from torch import nn
 from torch.nn import functional
+from torch.nn.utils.rnn import pack_sequence
+from torch.utils._pytree import tree_leaves
 
 import paddle_ops as po
 
@@ -15,6 +18,11 @@ OPERATORS = [
     "_log_softmax_backward_data",
     "native_layer_norm",
     "native_layer_norm_backward",
+    *(
+        name + form
+        for name in ("gru", "lstm", "rnn_tanh", "rnn_relu")
+        for form in (".input", ".data", "_cell")
+    ),
 ]
 CALLS = {
     "softmax": (lambda x: x.softmax(-1), [(50, 197)]),
@@ -121,3 +129,54 @@ def test_other_threads_are_inside_too():
     thread = threading.Thread(target=randn(4, 64).softmax, args=[1])
     with po.override():
         assert kernels(lambda: (thread.start(), thread.join())) == ["softmax_warp"]
+
+
+RECURRENT = {
+    "gru": lambda: nn.GRU(8, 24, 2, batch_first=True),
+    "lstm": lambda: nn.LSTM(8, 24, bidirectional=True),
+    "rnn": lambda: nn.RNN(8, 24, 2),
+    "rnn_relu": lambda: nn.RNN(8, 24, nonlinearity="relu", bias=False),
+    "gru_cell": lambda: nn.GRUCell(8, 24),
+    "lstm_cell": lambda: nn.LSTMCell(8, 24),
+    "rnn_cell": lambda: nn.RNNCell(8, 24, bias=False),
+    "rnn_relu_cell": lambda: nn.RNNCell(8, 24, nonlinearity="relu"),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", RECURRENT)
+@pytest.mark.parametrize("autocast", [None, torch.float16, torch.bfloat16], ids=str)
+def test_recurrent_operators_give_torchs_results_and_dtypes(name, autocast):
+    module, x = RECURRENT[name]().cuda(), randn(5, 3, 8)
+    forms = (
+        [lambda x: x[0]] if "cell" in name else [lambda x: x, lambda x: pack_sequence([x[:, 0], x[:2, 1]])]
+    )
+    for form in forms:
+
+        def run(x, form=form):
+            with torch.autocast("cuda", autocast, enabled=autocast is not None):
+                return [
+                    leaf
+                    for leaf in tree_leaves(module(form(x)))
+                    if leaf is not None and leaf.is_floating_point()
+                ]
+
+        want, seeds = outputs_and_gradients(run, [x])
+        with po.override():
+            got, _ = outputs_and_gradients(run, [x], seeds)
+            with torch.inference_mode():
+                assert any(kernel.startswith(name.split("_")[0]) for kernel in kernels(run, x))
+            assert any("grad" in kernel for kernel in kernels(outputs_and_gradients, run, [x]))
+        torch.testing.assert_close(got, want, rtol=0, atol=0.05 if autocast else 1e-5)
+
+
+@pytest.mark.gpu
+@needs_torchscript
+def test_a_scripted_lstm_gains_and_bad_arguments_get_torchs_error():
+    scripted, x = torch.jit.script(nn.Sequential(nn.LSTM(8, 24)).cuda()), randn(5, 3, 8)
+    want = scripted(x)
+    with po.override():
+        assert any(name.startswith("lstm") for name in kernels(scripted, x))
+        torch.testing.assert_close(scripted(x), want)
+        with pytest.raises(RuntimeError, match="input has inconsistent input_size"):
+            nn.GRUCell(9, 4).cuda()(x[0])

@@ -145,7 +145,7 @@ def test_estimates_follow_the_cards_bandwidth_and_its_sms():
         return plans.fc(card, *shape, torch.bfloat16, True, "identity")[0]["microseconds"]
 
     def gru(card, batch, hidden):
-        ranked = plans.gru(card, 10, batch, hidden, 1, torch.float64, False, True, False, 0)
+        ranked = plans.rnn(card, 10, batch, hidden, 1, torch.float64, False, True, False, 0)
         return ranked[0]["microseconds"]
 
     whole, slow_memory, few_sms = (
@@ -166,10 +166,11 @@ def test_estimates_follow_the_cards_bandwidth_and_its_sms():
 
 @cards
 @pytest.mark.parametrize("backward", [False, True])
-def test_every_gru_plan_fits(card, backward):
+@pytest.mark.parametrize("cell", ["gru", "lstm", "rnn"])
+def test_every_recurrent_plan_fits(card, backward, cell):
     sizes = itertools.product([1, 5, 300, 100_000], [1, 31, 33, 256, 391, 1024, 5000], [1, 2], DTYPES)
     for batch, hidden, directions, dtype in sizes:
-        ranked = plans.gru(card, 100, batch, hidden, directions, dtype, True, True, backward, 0)
+        ranked = plans.rnn(card, 100, batch, hidden, directions, dtype, True, True, backward, 0, cell=cell)
         persistent = [plan for plan in ranked if plan["strategy"] != "stepwise"]
         assert len(persistent) == len(ranked) - 1
         for plan in persistent:
@@ -184,7 +185,7 @@ def test_every_gru_plan_fits(card, backward):
 
 @cards
 def test_gru_is_persistent_from_capability_7(card):
-    best = plans.gru(card, 1000, 1, 256, 1, torch.float32, True, True, False, 0)[0]
+    best = plans.rnn(card, 1000, 1, 256, 1, torch.float32, True, True, False, 0)[0]
     assert best["strategy"] == (
         "cluster" if card.capability >= 90 else "grid" if card.capability >= 70 else "stepwise"
     )
@@ -193,13 +194,13 @@ def test_gru_is_persistent_from_capability_7(card):
 def test_gru_keeps_full_precision_when_tf32_is_off():
     assert not any(
         plan["tensor_cores"]
-        for plan in plans.gru(CARDS["H100"], 100, 64, 256, 1, torch.float32, False, True, False, 0)
+        for plan in plans.rnn(CARDS["H100"], 100, 64, 256, 1, torch.float32, False, True, False, 0)
     )
 
 
 def test_gru_holds_1024_units_in_16_bits():
     for name, backward in itertools.product(["A100", "H100"], [False, True]):
         assert (
-            plans.gru(CARDS[name], 256, 16, 1024, 1, torch.bfloat16, True, True, backward, 0)[0]["strategy"]
+            plans.rnn(CARDS[name], 256, 16, 1024, 1, torch.bfloat16, True, True, backward, 0)[0]["strategy"]
             == "grid"
         )

@@ -18,19 +18,22 @@ TESTS = Path(__file__).parent
 # In a process of its own, so that the first call of all comes from inside the partition.
 IN_A_PARTITION = """
 import sys, threading, torch, formulas, paddle_ops as po
-from paths import gru_shapes
+from paths import gru_shapes, stack_path
 from support import Oracle, card, randn
 from torch.cuda.green_contexts import GreenContext
 
 def check_all():
     gru = [randn(*shape, scale=0.05, dtype=torch.half) for shape in gru_shapes(20, 16, 512, 512)]
     fc = [randn(*shape, scale=0.1, dtype=torch.half) for shape in [(128, 3072), (768, 3072)]]
+    stack = stack_path(torch.half, "LSTM", "plain", 32)
+    stack.shapes[0] = (300, 9, 7)  # long enough to overlap
     for ours, stock, tensors in [
         (po.softmax, formulas.softmax, [randn(1, 32000)]),
         (po.softmax, formulas.softmax, [randn(3, 600001)]),
         (lambda x: po.softmax(x, 0), lambda x: x.softmax(0), [randn(8192, 64)]),
         (lambda x: po.layer_norm(x, 50257), formulas.layer_norm, [randn(64, 50257)]),
         (po.gru, formulas.gru, gru),
+        (stack.ours, stack.formula, stack.make_inputs()),
         (po.linear, formulas.linear, fc),
     ]:
         Oracle(stock, tensors, units=2).check(ours)

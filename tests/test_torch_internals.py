@@ -168,11 +168,18 @@ def test_flatten_weights():
     assert calls == ["flatten"]
 
 
-def test_GRUWithWeightList():
-    gru = internals.GRUWithWeightList(2, 3)
+def test_RNNWithWeightList():
+    gru = internals.RNNWithWeightList("GRU", 2, 3)
     gru.register_parameter("weight_hh_l0", torch.nn.Parameter(torch.zeros(9, 3)))
     gru._refresh_weight_list()
     assert list(map(id, gru._weight_list())) == list(map(id, gru.parameters()))
+
+
+def test_hide_from_fake_kernel():
+    with FakeTensorMode():
+        x, weight, batch_sizes = meta(5, 4), meta(12, 4), torch.empty(2, dtype=torch.int64)
+        tensors = (x, None, None, [weight, weight], None, None, batch_sizes, None)
+        assert torch.ops.paddle_ops._rnn_forward(*tensors, 3, [1], False)[1].shape == (1, 3, 4)
 
 
 def test_outside_graphs():

@@ -12,7 +12,7 @@
 namespace paddle_ops {
 
 // Raise it with any change to a type in this folder. The binding refuses a core of another version.
-constexpr int kApiVersion = 1;
+constexpr int kApiVersion = 2;
 
 struct KernelFacts {
   const char* symbol;  // of the instantiation
@@ -29,8 +29,8 @@ struct Kernels {
   Op<fc::BackwardParams> fc_backward;
   Op<norm::ForwardParams> norm_forward;
   Op<norm::BackwardParams> norm_backward;
-  Op<rnn::ForwardParams> rnn_forward;
-  Op<rnn::BackwardParams> rnn_backward;
+  Op<rnn::ForwardParams, rnn::Stack> rnn_forward;
+  Op<rnn::BackwardParams, rnn::Stack> rnn_backward;
   Op<softmax::ForwardParams> softmax_forward;
   Op<softmax::BackwardParams> softmax_backward;
 

@@ -1,7 +1,10 @@
-// One GRU layer, in one or two directions. Every array is contiguous and 16-byte aligned.
+// One recurrent layer in one or two directions, or a stack of layers in one. Every array is contiguous and
+// 16-byte aligned.
 //
 // A "row" is one step of one sequence. H is `hidden`, D is `directions`, and G is the cell's count of gates.
 #pragma once
+
+#include <array>
 
 #include "api/activation.h"
 #include "api/context.h"
@@ -15,14 +18,18 @@ namespace paddle_ops::rnn {
 // state. A step forms one sum for each gate, in order, and then one more for each gate that is not joint.
 struct CellShape {
   int gates;
-  int joint_gates;   // the first ones, whose two products add up to one sum
-  int direct_gates;  // the first ones, which multiply the state itself; the others, an operand made from it
-  int states;
-  int slots;  // H-wide blocks that a step saves for the backward pass
+  int joint_gates;    // the first ones, whose two products add up to one sum
+  int direct_gates;   // the first ones, which multiply the state itself; the others, an operand made from it
+  int operand_gates;  // the first ones, which that operand depends on
+  int states;         // the first is the output, and the only one that meets the weights
+  int slots;          // H-wide blocks that a step saves for the backward pass
 
   // How often in a step every unit needs a vector of all units.
   constexpr int exchanges() const { return direct_gates < gates ? 2 : 1; }
   constexpr int sums() const { return 2 * gates - joint_gates; }
+
+  // Whether the backward pass has a slot left for the state that a step started from.
+  constexpr bool has_spare_slot() const { return slots > sums(); }
 
   // The sum that holds a gate's product with the state.
   constexpr int recurrent_sum(int gate) const {
@@ -35,37 +42,58 @@ struct CellShape {
   }
 };
 
-// The gates are reset, update and candidate.
-constexpr CellShape gru_shape(bool reset_after) {
-  return {.gates = 3, .joint_gates = 2, .direct_gates = reset_after ? 3 : 2, .states = 1, .slots = 4};
+// Exported programs can hold these numbers: append only.
+enum class CellKind { Gru, Lstm, Plain };
+
+constexpr CellShape shape_of(CellKind kind, bool reset_after = true) {
+  if (kind == CellKind::Lstm)
+    return {.gates = 4, .joint_gates = 4, .direct_gates = 4, .states = 2, .slots = 5};
+  if (kind == CellKind::Plain)
+    return {.gates = 1, .joint_gates = 1, .direct_gates = 1, .states = 1, .slots = 1};
+  return {.gates = 3,
+          .joint_gates = 2,
+          .direct_gates = reset_after ? 3 : 2,
+          .operand_gates = reset_after ? 0 : 1,
+          .states = 1,
+          .slots = 4};
 }
 
-// Which cell a layer has, and what may vary within it.
+// Which cell a layer has, and what may vary within it. The LSTM has no options, and the plain cell only its
+// activation.
 struct CellOptions {
+  CellKind kind;
   bool reset_after;         // r * (h W + b) as in torch, or (r * h) W + b as in Paddle
   bool update_first;        // stored update, reset, candidate; for reset-before cells only
   bool update_keeps_state;  // the update gate weighs the old state instead of the candidate
   Activation activation, gate_activation;
 
-  constexpr CellShape shape() const { return gru_shape(reset_after); }
+  constexpr CellShape shape() const { return shape_of(kind, reset_after); }
 
   constexpr bool has_usual_activations() const {
     return activation == Activation::Tanh && gate_activation == Activation::Sigmoid;
   }
   constexpr CellOptions with_usual_activations() const {
-    return {reset_after, update_first, update_keeps_state, Activation::Tanh, Activation::Sigmoid};
+    return {kind, reset_after, update_first, update_keeps_state, Activation::Tanh, Activation::Sigmoid};
   }
 };
 
 // Step t of sequence b is row `(starts ? starts[b] : b * batch_rows) + t * step_rows`. The host never reads
 // the device arrays, so kernels clamp what they find there.
+//
+// Packed sequences are sorted by length, and step t has a row for each of the first `batch_sizes[t]`. From
+// those the core fills `lengths` and `step_starts`, and the row is `step_starts[t] + b`.
 struct Sequences {
   int steps;  // no sequence is longer
   int64_t batch, rows;
   int64_t step_rows, batch_rows;
-  const int64_t* lengths;  // [batch], or null
-  const int64_t* starts;   // [batch], or null
-  const int32_t* resets;   // [rows], or null
+  const int64_t* lengths;      // [batch], or null
+  const int64_t* starts;       // [batch], or null
+  const int32_t* resets;       // [rows], or null
+  const int64_t* batch_sizes;  // [steps] on the host, or null
+  const int64_t* step_starts;
+
+  // Whether some rows may belong to no sequence.
+  constexpr bool has_padding() const { return lengths && !batch_sizes; }
 };
 
 template <class Pointer>
@@ -75,7 +103,11 @@ struct Parameters {
   Pointer bias_ih, bias_hh;  // [G H] each, or null
 };
 
-constexpr int kMaxDirections = 2;
+constexpr int kMaxDirections = 2, kMaxStates = 2;
+
+// An array [D, batch, H] for each of the cell's states.
+template <class Pointer>
+using StateArrays = std::array<Pointer, kMaxStates>;
 
 struct Layer {
   DType dtype;
@@ -88,11 +120,11 @@ struct Layer {
   bool reverse;    // of a single direction; the second of two always is
   bool projected;  // the input holds the gates' sums, in one direction
   Parameters<const void*> parameters[kMaxDirections];
-  const void* input;          // [rows, input_size]
-  const void* initial_state;  // [D, batch, H], or null for zeros
+  const void* input;                        // [rows, input_size]
+  StateArrays<const void*> initial_states;  // or all null, for zeros
   // For bfloat16 only: the initial and final states, and their gradients, are float32.
   bool wide_states;
-  const void* initial_operand;  // the initial state in `dtype`, as the products take it
+  const void* initial_operand;  // the first initial state in `dtype`, as the products take it
 };
 
 // The kernels and GEMMs work on whole packs. Other sizes run padded with zeros.
@@ -100,22 +132,44 @@ constexpr int size_multiple(DType dtype) { return size_of(dtype) == 2 ? 8 : 4; }
 
 struct ForwardParams {
   Layer layer;
-  void* output;       // [rows, D, H]
-  void* final_state;  // [D, batch, H]
-  void* gates;        // [rows, D, slots, padded H], or null
+  void* output;  // [rows, D, H]
+  StateArrays<void*> final_states;
+  void* gates;  // [rows, D, slots, padded H], or null
 };
 
 // The input's rows past a length must be finite. Any gradient may be null, coming in or going out.
 struct BackwardParams {
   Layer layer;
   const void *output, *gates;
-  const void *grad_output, *grad_final_state;
-  void *grad_input, *grad_initial_state;
+  const void* grad_output;
+  StateArrays<const void*> grad_final_states;
+  void* grad_input;
+  StateArrays<void*> grad_initial_states;
   Parameters<void*> grads[kMaxDirections];
   bool may_overwrite_gates = false;  // nothing will read them again
 };
 
-void forward(Context& context, const ForwardParams& params);
-void backward(Context& context, const BackwardParams& params);
+// A layer takes a stream, and so do the GEMMs between two. CUDA runs eight streams side by side.
+constexpr int kMaxStackLayers = 4;
+
+// The layers above the first, which run forward in time. With any, the states are [layers, batch, H], the
+// output is the last layer's, and `gates` holds each layer's array and then the padded outputs of all but the
+// last.
+struct Stack {
+  int layers = 1;
+  Parameters<const void*> parameters[kMaxStackLayers - 1];
+  Parameters<void*> grads[kMaxStackLayers - 1];
+  // Dropout between the layers: [layers - 1, rows, padded H] or null, and the factor for what is kept.
+  const bool* kept;
+  double kept_scale;
+};
+
+// The blocks of padded H that `gates` holds for each row.
+constexpr int saved_blocks(const CellShape& cell, int directions, int layers) {
+  return layers * directions * cell.slots + layers - 1;
+}
+
+void forward(Context& context, const ForwardParams& params, const Stack& stack);
+void backward(Context& context, const BackwardParams& params, const Stack& stack);
 
 }  // namespace paddle_ops::rnn

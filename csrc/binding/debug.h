@@ -6,6 +6,7 @@
 
 #include <atomic>
 #include <limits>
+#include <string>
 #include <vector>
 
 #include "api/context.h"
@@ -31,7 +32,7 @@ at::Tensor poisoned(at::Tensor result);
 std::vector<at::Tensor> take_guards();
 
 struct Launch {
-  const char* kernel;
+  std::string kernel;
   LaunchShape shape;
   const char* symbol;  // of the instantiation; null for cuBLAS
   size_t static_shared_bytes;

@@ -36,7 +36,7 @@ variable_list differentiate(const variable_list& inputs, const variable_list& gr
   }
   const variable_list outputs = reference(aliases);
   variable_list roots, seeds;
-  for (size_t i = 0; i < outputs.size(); ++i) {
+  for (size_t i = 0; i < std::min(outputs.size(), grad_outputs.size()); ++i) {
     if (!is_variable(outputs[i]) || !grad_outputs[i].defined()) continue;
     roots.push_back(outputs[i]);
     seeds.push_back(grad_outputs[i]);

@@ -204,8 +204,7 @@ Tensor run_fc(const Checks& check, const Tensor& input, const Tensor& weight, co
   if (!in_kernels) return activate_in_torch(at::linear(input, weight, bias), activation);
   if (!needs_autograd(input, weight, bias))
     return std::get<0>(fc_forward_below_autograd(input, weight, bias, int64_t(activation), false));
-  return std::get<0>(
-      FcForward::call(input, weight, bias, int64_t(activation), slope_needs_input(activation)));
+  return Differentiable<FcPasses>::record(input, weight, bias, int64_t(activation))[0];
 }
 
 }  // namespace

@@ -155,9 +155,7 @@ TensorTriple run_layer_norm(const Checks& check, const Tensor& input, MaybeTenso
   if (present(weight) && present(bias) && weight->scalar_type() != bias->scalar_type()) widen_parameters();
 
   const at::ScalarType dtype = autocast ? at::kFloat : input.scalar_type();
-  if (in_kernels && !needs_autograd(input, weight, bias))
-    return LayerNormForward::call_below_autograd(input, weight, bias, eps, axis, dtype, paddle_style);
-  if (in_kernels) return LayerNormForward::call(input, weight, bias, eps, axis, dtype, paddle_style);
+  if (in_kernels) return layer_norm_autograd(input, weight, bias, eps, axis, dtype, paddle_style);
   const variable_list results = call_reference("layer_norm", {input, weight, bias, eps, axis, dtype});
   return {results[0], results[1], results[2]};
 }

@@ -13,13 +13,17 @@ template <>
 struct pybind11::detail::type_caster<at::TensorList> {
   PYBIND11_TYPE_CASTER(at::TensorList, const_name("list[torch.Tensor]"));
 
-  bool load(handle source, bool convert) {
-    if (!tensors.load(source, convert)) return false;
-    value = static_cast<std::vector<at::Tensor>&>(tensors);
+  bool load(handle source, bool) {
+    if (!PyList_Check(source.ptr())) return false;
+    for (const handle item : reinterpret_borrow<list>(source)) {
+      if (!THPVariable_Check(item.ptr())) return false;
+      tensors.push_back(THPVariable_Unpack(item.ptr()));
+    }
+    value = tensors;
     return true;
   }
 
-  make_caster<std::vector<at::Tensor>> tensors;
+  c10::SmallVector<at::Tensor, 8> tensors;
 };
 
 namespace paddle_ops {
@@ -28,29 +32,45 @@ void bind_plans(py::module_ plans);
 
 namespace {
 
-[[noreturn]] void refuse_argument(const char* op, size_t index, py::handle given) {
+[[noreturn]] void refuse_argument(const char* op, size_t index, PyObject* given) {
   const c10::Argument& argument = binding::find_operator(op).schema().arguments()[index];
-  throw py::type_error(c10::str(op, ": ", argument.name(), " must be of type ", argument.real_type()->str(),
-                                ", but is of type ", Py_TYPE(given.ptr())->tp_name));
+  C10_THROW_ERROR(TypeError,
+                  c10::str(op, ": ", argument.name(), " must be of type ", argument.real_type()->str(),
+                           ", but is of type ", Py_TYPE(given)->tp_name));
 }
 
-// Converts the arguments itself, because pybind11 would not say which one has the wrong type.
-template <class Result, class... Parameters>
-void bind_operator(py::module_& module, const char* name, Result (*function)(Parameters...)) {
-  module.def(name, [name, call = torch::wrap_pybind_function_no_gil(*function)](const py::args& given) {
+// An operator as a plain Python function, with pybind11's conversions. pybind11's own dispatch would add half
+// a microsecond, and would not say which argument has the wrong type.
+template <auto kFunction>
+struct Entry;
+
+template <class Result, class... Parameters, Result (*kFunction)(Parameters...)>
+struct Entry<kFunction> {
+  static PyMethodDef named(const char* given) {
+    name = given;
+    return {name, reinterpret_cast<PyCFunction>(call), METH_FASTCALL};
+  }
+
+  static PyObject* call(PyObject*, PyObject* const* given, Py_ssize_t count) {
+    HANDLE_TH_ERRORS
+    TORCH_CHECK_TYPE(count == sizeof...(Parameters), name, " takes ", sizeof...(Parameters), " arguments");
+    const py::detail::loader_life_support temporaries;
     const auto convert_and_call = [&](auto&&... casters) {
       size_t index = 0;
       ((casters.load(given[index], /*convert=*/true) ? void(++index)
                                                      : refuse_argument(name, index, given[index])),
        ...);
-      return call(py::detail::cast_op<Parameters>(std::move(casters))...);
+      const py::gil_scoped_release no_gil;
+      return kFunction(py::detail::cast_op<Parameters>(std::move(casters))...);
     };
-    return convert_and_call(py::detail::make_caster<Parameters>()...);
-  });
-}
+    return py::cast(convert_and_call(py::detail::make_caster<Parameters>()...)).release().ptr();
+    END_HANDLE_TH_ERRORS
+  }
 
-// For modules, whose alternative is Python. Whatever is not a tensor is left to the operator's checks. It
-// comes on top of each call, so it does without pybind11's 0.2 us.
+  static inline const char* name;
+};
+
+// For modules, whose alternative is Python. Whatever is not a tensor is left to the operator's checks.
 PyObject* suits_kernels(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   HANDLE_TH_ERRORS
   return PyBool_FromLong(std::all_of(arguments, arguments + count, [](PyObject* argument) {
@@ -60,24 +80,25 @@ PyObject* suits_kernels(PyObject*, PyObject* const* arguments, Py_ssize_t count)
 }
 
 PyMethodDef plain_functions[] = {
-    {"suits_kernels", reinterpret_cast<PyCFunction>(suits_kernels), METH_FASTCALL}, {}};
+    Entry<binding::cast>::named("cast"),
+    Entry<binding::softmax>::named("softmax"),
+    Entry<binding::log_softmax>::named("log_softmax"),
+    Entry<binding::layer_norm>::named("layer_norm"),
+    Entry<binding::layer_norm_forward>::named("layer_norm_forward"),
+    Entry<binding::layer_norm_grad>::named("layer_norm_grad"),
+    Entry<binding::linear>::named("linear"),
+    Entry<binding::fc>::named("fc"),
+    Entry<binding::gru>::named("gru"),
+    Entry<binding::dynamic_gru>::named("dynamic_gru"),
+    Entry<binding::lstm>::named("lstm"),
+    Entry<binding::rnn_layers>::named("_rnn_layers"),
+    Entry<binding::rnn_cell>::named("_rnn_cell"),
+    {"suits_kernels", reinterpret_cast<PyCFunction>(suits_kernels), METH_FASTCALL},
+    {}};
 
 }  // namespace
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
-  const auto bind = [&](const char* name, auto* function) { bind_operator(module, name, function); };
-  bind("cast", binding::cast);
-  bind("softmax", binding::softmax);
-  bind("log_softmax", binding::log_softmax);
-  bind("layer_norm", binding::layer_norm);
-  bind("layer_norm_forward", binding::layer_norm_forward);
-  bind("layer_norm_grad", binding::layer_norm_grad);
-  bind("linear", binding::linear);
-  bind("fc", binding::fc);
-  bind("gru", binding::gru);
-  bind("dynamic_gru", binding::dynamic_gru);
-  bind("_gru_layer", binding::gru_layer);
-  bind("_gru_cell", binding::gru_cell);
   if (PyModule_AddFunctions(module.ptr(), plain_functions) < 0) throw py::error_already_set();
   module.def("load_core", binding::load_core);
   module.def("may_be_recomputed", binding::may_be_recomputed);

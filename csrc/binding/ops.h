@@ -8,6 +8,7 @@
 #include <optional>
 #include <string_view>
 #include <tuple>
+#include <vector>
 
 namespace paddle_ops::binding {
 
@@ -39,12 +40,22 @@ TensorPair gru(const Tensor& input, const MaybeTensor& hx, const Tensor& weight_
                const MaybeTensor& bias_ih, const MaybeTensor& bias_hh, const MaybeTensor& lengths,
                const MaybeTensor& resets, bool reverse, bool batch_first, bool reset_after,
                std::string_view activation, std::string_view gate_activation);
-// One layer of nn.GRU: `parameters` and `hx` hold each direction's.
-TensorPair gru_layer(const Tensor& input, const MaybeTensor& hx, at::TensorList parameters, bool has_biases,
-                     const MaybeTensor& lengths, const MaybeTensor& resets, bool batch_first,
-                     bool reset_after, std::string_view activation, std::string_view gate_activation);
-Tensor gru_cell(const Tensor& input, const MaybeTensor& hx, const Tensor& weight_ih, const Tensor& weight_hh,
-                const MaybeTensor& bias_ih, const MaybeTensor& bias_hh);
+TensorTriple lstm(const Tensor& input, const MaybeTensor& hx, const MaybeTensor& cx, const Tensor& weight_ih,
+                  const Tensor& weight_hh, const MaybeTensor& bias_ih, const MaybeTensor& bias_hh,
+                  const MaybeTensor& weight_hr, const MaybeTensor& lengths, const MaybeTensor& resets,
+                  bool reverse, bool batch_first);
+// A whole recurrent module, with the arguments of torch.nn.RNNBase. Returns the output and the final states.
+// `batch` counts the sequences of a packed input.
+std::vector<Tensor> rnn_layers(std::string_view mode, const Tensor& input, const MaybeTensor& hx,
+                               const MaybeTensor& cx, at::TensorList parameters, const MaybeTensor& lengths,
+                               const MaybeTensor& resets, const MaybeTensor& batch_sizes, c10::SymInt batch,
+                               bool has_biases, int64_t layers, double dropout, bool bidirectional,
+                               bool batch_first, bool reset_after, std::string_view activation,
+                               std::string_view gate_activation);
+// A cell module. Returns the next states.
+std::vector<Tensor> rnn_cell(std::string_view mode, const Tensor& input, const MaybeTensor& hx,
+                             const MaybeTensor& cx, const Tensor& weight_ih, const Tensor& weight_hh,
+                             const MaybeTensor& bias_ih, const MaybeTensor& bias_hh);
 Tensor dynamic_gru(const Tensor& input, const Tensor& lengths, const Tensor& weight, const MaybeTensor& bias,
                    const MaybeTensor& h0, bool is_reverse, bool origin_mode, std::string_view activation,
                    std::string_view gate_activation);

@@ -113,7 +113,7 @@ struct IgnoreWarnings : c10::WarningHandler {
 
 std::mutex mutex;
 int depth = 0;
-std::optional<torch::Library> overrides;  // removes its kernels when it goes
+std::optional<torch::Library> overrides, autograd_overrides;  // each removes its kernels when it goes
 
 }  // namespace
 
@@ -129,11 +129,15 @@ void begin_override() {
   overrides->impl("_log_softmax_backward_data", TORCH_FN(stock_softmax_grad<true>));
   overrides->impl("native_layer_norm", TORCH_FN(stock_layer_norm));
   overrides->impl("native_layer_norm_backward", TORCH_FN(stock_layer_norm_grad));
+  autograd_overrides.emplace(torch::Library::IMPL, "aten", c10::DispatchKey::AutogradCUDA, __FILE__,
+                             __LINE__);
+  override_recurrent_operators(*autograd_overrides);
+  override_recurrent_operators(*overrides);  // for inference mode
 }
 
 void end_override() {
   const std::lock_guard lock(mutex);
-  if (--depth == 0) overrides.reset();
+  if (--depth == 0) overrides.reset(), autograd_overrides.reset();
 }
 
 }  // namespace paddle_ops::binding

@@ -20,13 +20,16 @@ auto plan_fc(Card card, int64_t m, int64_t k, int64_t n, at::ScalarType dtype, b
   return binding::planners().fc({input, weight, to_dtype(dtype), activation, allow_tf32}, card, trial);
 }
 
-auto plan_gru(Card card, int steps, int64_t batch, int hidden, int directions, at::ScalarType dtype,
+auto plan_rnn(Card card, int steps, int64_t batch, int hidden, int directions, at::ScalarType dtype,
               bool allow_tf32, bool reset_after, bool backward, int64_t fusable_input_size,
-              CostConstants* trial) {
+              CostConstants* trial, std::string_view cell) {
   const int multiple = rnn::size_multiple(to_dtype(dtype));
   const rnn::Layer layer{.dtype = to_dtype(dtype),
                          .allow_tf32 = allow_tf32,
-                         .cell = {.reset_after = reset_after},
+                         .cell = {cell == "lstm"  ? rnn::CellKind::Lstm
+                                  : cell == "rnn" ? rnn::CellKind::Plain
+                                                  : rnn::CellKind::Gru,
+                                  reset_after},
                          .sequences = {steps, batch, steps * batch},
                          .input_size = round_up(fusable_input_size, multiple),
                          .hidden = round_up(hidden, multiple),
@@ -53,7 +56,7 @@ void bind_plans(py::module_ plans) {
   plans.def("static_shared_bytes", [] {
     const Planners& all = binding::planners();
     return py::dict("rows"_a = all.row_static_shared_bytes, "fc"_a = all.fc_static_shared_bytes,
-                    "gru"_a = all.rnn_static_shared_bytes);
+                    "rnn"_a = all.rnn_static_shared_bytes);
   });
   plans.def("card_of", [](const at::Tensor& tensor) {
     DeviceLimits card{};
@@ -75,8 +78,9 @@ void bind_plans(py::module_ plans) {
   });
   plans.def("fc", plan_fc, "card"_a, "m"_a, "k"_a, "n"_a, "dtype"_a, "transposed"_a, "activation"_a,
             "allow_tf32"_a = false, "trial"_a = nullptr);
-  plans.def("gru", plan_gru, "card"_a, "steps"_a, "batch"_a, "hidden"_a, "directions"_a, "dtype"_a,
-            "allow_tf32"_a, "reset_after"_a, "backward"_a, "fusable_input_size"_a, "trial"_a = nullptr);
+  plans.def("rnn", plan_rnn, "card"_a, "steps"_a, "batch"_a, "hidden"_a, "directions"_a, "dtype"_a,
+            "allow_tf32"_a, "reset_after"_a, "backward"_a, "fusable_input_size"_a, "trial"_a = nullptr,
+            "cell"_a = "gru");
 }
 
 }  // namespace paddle_ops

@@ -252,25 +252,55 @@ class Mbarrier {
 
 #undef PADDLE_OPS_AWAIT_PHASE
 
-// ---- A counter in global memory, on which the blocks of a cooperative grid meet.
+// ---- Accesses that race with other blocks of a cooperative grid. Each word is atomic.
 
-__device__ inline void count_arrival(unsigned* counter) {
 #if __CUDA_ARCH__ >= 700
-  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+#define PADDLE_OPS_SM70_ASM(...) asm volatile(__VA_ARGS__)
 #else
-  __trap();
+#define PADDLE_OPS_SM70_ASM(...) __trap()
 #endif
+
+template <class Value>
+__device__ void store_relaxed_if(bool condition, void* global, const Value& value) {
+#define PADDLE_OPS_STORE_IF(store, ...)                                                       \
+  PADDLE_OPS_SM70_ASM("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.relaxed.gpu.global." store \
+                      "; }" ::"r"(int(condition)),                                            \
+                      "l"(global), __VA_ARGS__ : "memory")
+  static_assert(sizeof(Value) == 4 || sizeof(Value) == 8 || sizeof(Value) == 16);
+  const auto& words = value.words;
+  if constexpr (sizeof(Value) == 4) {
+    PADDLE_OPS_STORE_IF("b32 [%1], %2", "r"(words[0]));
+  } else if constexpr (sizeof(Value) == 8) {
+    PADDLE_OPS_STORE_IF("v2.b32 [%1], {%2, %3}", "r"(words[0]), "r"(words[1]));
+  } else {
+    PADDLE_OPS_STORE_IF("v4.b32 [%1], {%2, %3, %4, %5}", "r"(words[0]), "r"(words[1]), "r"(words[2]),
+                        "r"(words[3]));
+  }
+#undef PADDLE_OPS_STORE_IF
+}
+
+// Zeros unless `condition`.
+__device__ inline uint4 load_relaxed_if(bool condition, const uint4* global) {
+  uint4 pack{};
+  PADDLE_OPS_SM70_ASM(
+      "{ .reg .pred p; setp.ne.u32 p, %4, 0; @p ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%5]; }" : "+"
+                                                                                                          "r"(pack.x),
+      "+r"(pack.y), "+r"(pack.z), "+r"(pack.w) : "r"(int(condition)), "l"(global) : "memory");
+  return pack;
+}
+
+// A counter on which such blocks meet.
+__device__ inline void count_arrival(unsigned* counter) {
+  PADDLE_OPS_SM70_ASM("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
 __device__ inline void await_count(const unsigned* counter, unsigned target) {
-#if __CUDA_ARCH__ >= 700
-  unsigned count;
+  unsigned count = 0;
   do {
-    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+    PADDLE_OPS_SM70_ASM("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
   } while (int(count - target) < 0);  // right across the counter's wrap-around
-#else
-  __trap();
-#endif
 }
+
+__device__ inline void fence_device() { PADDLE_OPS_SM70_ASM("fence.acq_rel.gpu;" :: : "memory"); }
 
 }  // namespace paddle_ops

@@ -63,11 +63,11 @@ __device__ void wgmma_await() {
   PADDLE_OPS_SM90A_ASM("wgmma.mma_async.sync.aligned.m64" shape ".f32." type "." type               \
                        " {" PADDLE_OPS_NAMES_##boxes "}, %0, %1, 1, 1, 1" transposes ";" : "+l"(a), \
                        "+l"(b), PADDLE_OPS_SUMS_##boxes)
-#define PADDLE_OPS_WGMMA_16_BITS(type, transposes)                              \
-  if constexpr (kTiles == 8) PADDLE_OPS_WGMMA(1, "n64k16", type, transposes);   \
-  if constexpr (kTiles == 16) PADDLE_OPS_WGMMA(2, "n128k16", type, transposes); \
-  if constexpr (kTiles == 24) PADDLE_OPS_WGMMA(3, "n192k16", type, transposes); \
-  if constexpr (kTiles == 32) PADDLE_OPS_WGMMA(4, "n256k16", type, transposes)
+#define PADDLE_OPS_WGMMA_ANY_WIDTH(depth, type, transposes)                        \
+  if constexpr (kTiles == 8) PADDLE_OPS_WGMMA(1, "n64" depth, type, transposes);   \
+  if constexpr (kTiles == 16) PADDLE_OPS_WGMMA(2, "n128" depth, type, transposes); \
+  if constexpr (kTiles == 24) PADDLE_OPS_WGMMA(3, "n192" depth, type, transposes); \
+  if constexpr (kTiles == 32) PADDLE_OPS_WGMMA(4, "n256" depth, type, transposes)
 
 // sums[64 x 8 kTiles] += a[64 x 32 bytes] @ b. Each warp has 16 rows, laid out as kTiles results of `mma`.
 // A row of b's boxes runs along the depth if kDepthMajor, or else along the result's columns.
@@ -75,16 +75,16 @@ template <class T, bool kDepthMajor, int kTiles>
 __device__ void wgmma(float (&sums)[kTiles][4], uint64_t a, uint64_t b) {
   static_assert(kTiles % 8 == 0 && kTiles <= 32, "one to four whole boxes");
   if constexpr (std::is_same_v<T, float>) {
-    static_assert(kDepthMajor && kTiles == 24, "TF32 is spelled out for three boxes only");
-    PADDLE_OPS_WGMMA(3, "n192k8", "tf32", "");
+    static_assert(kDepthMajor, "wgmma transposes only 16-bit operands");
+    PADDLE_OPS_WGMMA_ANY_WIDTH("k8", "tf32", "");
   } else if constexpr (std::is_same_v<T, half> && kDepthMajor) {
-    PADDLE_OPS_WGMMA_16_BITS("f16", ", 0, 0");
+    PADDLE_OPS_WGMMA_ANY_WIDTH("k16", "f16", ", 0, 0");
   } else if constexpr (std::is_same_v<T, half>) {
-    PADDLE_OPS_WGMMA_16_BITS("f16", ", 0, 1");
+    PADDLE_OPS_WGMMA_ANY_WIDTH("k16", "f16", ", 0, 1");
   } else if constexpr (kDepthMajor) {
-    PADDLE_OPS_WGMMA_16_BITS("bf16", ", 0, 0");
+    PADDLE_OPS_WGMMA_ANY_WIDTH("k16", "bf16", ", 0, 0");
   } else {
-    PADDLE_OPS_WGMMA_16_BITS("bf16", ", 0, 1");
+    PADDLE_OPS_WGMMA_ANY_WIDTH("k16", "bf16", ", 0, 1");
   }
 }
 

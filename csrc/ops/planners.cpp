@@ -47,6 +47,7 @@ PlanSummary summarise(const rnn::Plan& plan) {
           {"slices", plan.slices},
           {"columns", plan.columns},
           {"jobs", plan.jobs},
+          {"polled", plan.l2.is_polled},
           {"first_owner", plan.first_owner},
           {"microseconds", plan.microseconds}};
 }

@@ -1,8 +1,8 @@
 #include <map>
 #include <mutex>
 
+#include "runtime/cuda_context.cuh"
 #include "runtime/device_limits.h"
-#include "runtime/driver.cuh"
 #include "runtime/launch.cuh"
 
 namespace paddle_ops {
@@ -45,12 +45,6 @@ void count_resident_clusters(DeviceLimits& limits) {
   }
 }
 
-int current_device() {
-  int index;
-  check(cudaGetDevice(&index), "device query");
-  return index;
-}
-
 // A green context owns fewer than the card has. Drivers before 12.4 have no such contexts.
 int count_sms(CUcontext context, int of_card) {
   constexpr int kGreenContextVersion = 12040;
@@ -61,31 +55,8 @@ int count_sms(CUcontext context, int of_card) {
   return std::min<int>(resource.sm.smCount, of_card);
 }
 
-// The occupancy queries answer for the current context, which need not be the stream's.
-class CurrentContext {
- public:
-  explicit CurrentContext(CUcontext context) {
-    check(PADDLE_OPS_DRIVER_FUNCTION(cuCtxPushCurrent, kCuda12)(context), "device query");
-  }
-  ~CurrentContext() {
-    CUcontext popped;
-    PADDLE_OPS_DRIVER_FUNCTION(cuCtxPopCurrent, kCuda12)(&popped);
-  }
-};
-
-CUcontext context_of(cudaStream_t stream) {
-  static const auto get_current = PADDLE_OPS_DRIVER_FUNCTION(cuCtxGetCurrent, kCuda12);
-  static const auto get_of_stream = PADDLE_OPS_DRIVER_FUNCTION(cuStreamGetCtx, kCuda12);
-  CUcontext context;
-  check(get_current(&context), "device query");
-  // The driver's functions need a current context, which a new thread lacks. Any other thread keeps its own.
-  if (!context) check(cudaSetDevice(current_device()), "device query");
-  check(get_of_stream(stream, &context), "device query");
-  return context;
-}
-
 DeviceLimits query(CUcontext context, int context_number) {
-  const CurrentContext scope(context);
+  const CurrentContext scope(context);  // for which the occupancy queries answer
   const int index = current_device();
   const auto attribute = [&](cudaDeviceAttr which) {
     int value;

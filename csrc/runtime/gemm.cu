@@ -103,7 +103,8 @@ Gemm::Gemm(Context& context, const Matrix& a, const Matrix& b, const Matrix& res
     const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
       check(cublasLtMatmulPreferenceSetAttribute(&preference, attribute, &value, sizeof value));
     };
-    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kMaxWorkspaceBytes);
+    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
+           options.workspace.empty() ? kMaxWorkspaceBytes : options.workspace.size());
     // A split over K must not add its parts in 16 bits.
     if (size_of(result_type) == 2)
       prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t(CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE));
@@ -136,12 +137,15 @@ Gemm::Gemm(Context& context, const Matrix& a, const Matrix& b, const Matrix& res
                             int(result_type),
                             options.allow_tf32,
                             options.bias != nullptr,
+                            int64_t(options.workspace.size()),
                             alignments[0],
                             alignments[1],
                             alignments[2],
                             context.device.context_number},
                            choose);
-  if (supported()) call.workspace = context.scratch(call.choice->workspaceSize);
+  if (!supported()) return;
+  call.workspace =
+      options.workspace.empty() ? context.scratch(call.choice->workspaceSize) : options.workspace.data();
 }
 
 Gemm::~Gemm() = default;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 
 #include "api/context.h"
 #include "api/matrix.h"
@@ -15,6 +16,7 @@ struct GemmOptions {
   bool accumulate = false;   // add to the result instead of replacing it
   const void* bias = nullptr;
   int batches = 1;
+  std::span<char> workspace;  // if empty, the GEMM takes scratch
 };
 
 // result = a @ b, for a row-major result and a.columns > 0. The kernel is chosen once, and can run often.

@@ -6,4 +6,7 @@
 #include "binding/debug.cpp"
 #include "binding/dispatch.cpp"
 #include "binding/plans.cpp"
+#include "binding/rnn_override.cpp"
+#include "binding/rnn_parts.cpp"
+#include "binding/rnn_projected.cpp"
 #include "binding/routing.cpp"

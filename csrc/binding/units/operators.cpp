@@ -2,8 +2,8 @@
 // one for each of two cores. Names in anonymous namespaces must not clash within a unit.
 #include "binding/cast.cpp"
 #include "binding/fc.cpp"
-#include "binding/gru.cpp"
-#include "binding/gru_layer.cpp"
 #include "binding/layer_norm.cpp"
 #include "binding/override.cpp"
+#include "binding/rnn.cpp"
+#include "binding/rnn_layer.cpp"
 #include "binding/softmax.cpp"

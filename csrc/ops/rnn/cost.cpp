@@ -12,6 +12,7 @@ namespace paddle_ops::rnn {
 namespace {
 
 constexpr int kSchedulersPerSm = 4;
+constexpr float kUnitWords = 96;  // costs that grow with a thread's weights are given for this many
 
 class Estimator {
  public:
@@ -28,11 +29,12 @@ class Estimator {
                               : problem_.allow_tf32
                                   ? cost_("stepwise.tf32_products", 1056, "SM us/1e9 products")
                                   : cost_("stepwise.float_products", 8360, "SM us/1e9 products");
-    const float step = cost_("stepwise.launches", 6.9, "us/exchange") * exchanges() +
-                       cost_("stepwise.memory", 1.8, "x the sums' memory time") *
+    const float work = cost_("stepwise.memory", 1.8, "x the sums' memory time") *
                            memory_microseconds(sums_ * size_, device_) +
                        per_billion * sums_ * problem_.hidden / 1e9f / device_.sm_count;
-    return step * problem_.steps * problem_.directions;
+    return (cost_("stepwise.launches", 6.9, "us/exchange") * exchanges() * problem_.steps +
+            work * mean_steps()) *
+           problem_.directions;
   }
 
   // Less the projection, which the other plans need besides.
@@ -46,20 +48,28 @@ class Estimator {
                            : cost_("fused.large_tile", 7.6, "us") +
                                  cost_("fused.large_tile_depth", 3.55, "us/KiB") * depth_kilobytes;
     const int64_t tiles = ceil_div(problem_.batch, sequences) * ceil_div(problem_.hidden, kWgmmaStepUnits);
-    const float projection = cost_("projection.products", 176, "SM us/1e9 products/byte") * sums_ * input *
-                                 size_ / 1e9f / device_.sm_count +
-                             cost_("projection.memory", 2.4, "x the sums' memory time") *
-                                 memory_microseconds(sums_ * size_, device_);
-    return (ceil_div(tiles, device_.sm_count) * tile - projection) * problem_.steps * problem_.directions;
+    const float boxes = (problem_.cell.gates + 1) / 4.f;  // the constants are for three gates
+    return (ceil_div(tiles, device_.sm_count) * tile * boxes - projection(input)) * problem_.steps *
+           problem_.directions;
+  }
+
+  // Of one step.
+  float projection(float input_size) const {
+    return cost_("projection.products", 176, "SM us/1e9 products/byte") * sums_ * input_size * size_ / 1e9f /
+               device_.sm_count +
+           cost_("projection.memory", 2.4, "x the sums' memory time") *
+               memory_microseconds(sums_ * size_, device_);
   }
 
   float warp() const {
-    const float block = plan_.units <= kWarpSize ? cost_("warp.block", 0.06, "us/step") +
-                                                       cost_("warp.unit", 0.004, "us/step/unit") * plan_.units
-                        : problem_.backward      ? cost_("warp.widest_backward_block", 0.35, "us/step")
-                                                 : cost_("warp.widest_block", 0.2, "us/step");
-    return likely_steps() * (cost_("warp.latency", 0.12, "us/exchange") * exchanges() +
-                             ceil_div(plan_.jobs, device_.sm_count) * block);
+    const float words = plan_.units * problem_.cell.gates;
+    const float block =
+        plan_.units <= kWarpSize ? cost_("warp.block", 0.06, "us/step") +
+                                       cost_("warp.weights", 0.128, "us/96 words") * words / kUnitWords
+        : problem_.backward      ? cost_("warp.widest_backward_block", 0.35, "us/step") * words / kMostWords
+                                 : cost_("warp.widest_block", 0.2, "us/step") * words / kMostWords;
+    return likely_steps() * cost_("warp.latency", 0.12, "us/exchange") * exchanges() +
+           steps_in(ceil_div(plan_.jobs, device_.sm_count)) * block;
   }
 
   // Each wave of teams loads its weights. The backward pass first transposes them, in a launch of its own.
@@ -67,17 +77,28 @@ class Estimator {
     const int blocks_per_sm =
         ceil_div(std::min<int64_t>(plan_.jobs, plan_.resident_teams), teams_at_one_per_sm(plan_, device_));
     const float step = exchange(blocks_per_sm) + product(blocks_per_sm) + gates();
-    const float wave =
-        cost_("team.load_weights", 0.53, "us/96 words") * plan_.words / kLightWords + step * likely_steps();
-    return wave * ceil_div(plan_.jobs, plan_.resident_teams) +
-           problem_.backward * cost_("team.transpose", 6, "us");
+    const int64_t waves = ceil_div(plan_.jobs, plan_.resident_teams);
+    return cost_("team.load_weights", 0.53, "us/96 words") * plan_.words / kUnitWords * waves +
+           step * steps_in(waves) + problem_.backward * cost_("team.transpose", 6, "us");
+  }
+
+  float mean_steps() const {
+    return problem_.packed ? float(problem_.rows) / problem_.batch : problem_.steps;
   }
 
  private:
   int exchanges() const { return problem_.cell.exchanges(); }
 
   // Where the host cannot see the lengths, `steps` is only a bound. A persistent kernel stops by itself.
-  float likely_steps() const { return std::min<int64_t>(problem_.steps, 2 * problem_.rows / problem_.batch); }
+  float likely_steps() const {
+    return problem_.packed ? problem_.steps
+                           : std::min<int64_t>(problem_.steps, 2 * problem_.rows / problem_.batch);
+  }
+
+  // Packed sequences are sorted, so only the first wave of tiles is as long as the longest.
+  float steps_in(int64_t waves) const {
+    return likely_steps() + (waves - 1) * std::min(likely_steps(), mean_steps());
+  }
 
   float exchange(int blocks_per_sm) const {
     if (plan_.strategy == Strategy::Block) return cost_("block.latency", 0.19, "us/exchange") * exchanges();
@@ -85,8 +106,9 @@ class Estimator {
               operand_size = plan_.tensor_cores ? size_ : sizeof(float);
     const float kilobytes = vectors * plan_.columns * problem_.hidden * operand_size / 1024.f;
     if (plan_.strategy == Strategy::Grid) {
-      return cost_("grid.latency", 1.3, "us/exchange") * exchanges() +
-             cost_("grid.arrival", 0.0042, "us/block") * plan_.blocks +
+      const float latency = plan_.l2.is_polled ? cost_("grid.polled_latency", 0.8, "us/exchange")
+                                               : cost_("grid.latency", 1.3, "us/exchange");
+      return latency * exchanges() + cost_("grid.arrival", 0.0042, "us/block") * plan_.blocks +
              cost_("grid.transfer", 0.051, "us/KiB") * kilobytes;
     }
     return cost_("cluster.latency", 0.28, "us/exchange") * exchanges() +
@@ -104,13 +126,13 @@ class Estimator {
                                             cost_("mma.queued_warp", 0.066, "us/96 words") * queued)
             : plan_.columns * (cost_("fma.round", 0.055, "us/96 words") +
                                cost_("fma.queued_warp", 0.061, "us/96 words") * queued);
-    return light * plan_.words / kLightWords;
+    return light * plan_.words / kUnitWords;
   }
 
   float gates() const {
-    const float wide = plan_.width < 4              ? 0
-                       : plan_.words == kHeavyWords ? cost_("gates.wide_and_heavy", 0.25, "us/step")
-                                                    : cost_("gates.wide", 0.1, "us/step");
+    const float wide = plan_.width < 4             ? 0
+                       : plan_.words == kMostWords ? cost_("gates.wide_and_heavy", 0.25, "us/step")
+                                                   : cost_("gates.wide", 0.1, "us/step");
     return cost_("gates.partial_sum", 0.003, "us/sum") * plan_.slices * plan_.width *
                problem_.matrix().sums() +
            (plan_.first_owner == 0) * cost_("gates.both_roles", 0.039, "us/step") + wide;
@@ -134,6 +156,29 @@ float estimate_microseconds(const Plan& plan, const Problem& problem, const Devi
     case Strategy::Warp: return estimator.warp();
     default: return estimator.teams();
   }
+}
+
+int best_chunk_count(const Problem& problem, int layers, const Plan& alone, const Plan& shared,
+                     const DeviceLimits& device) {
+  // Read off some 300 timings of nine stacks on an H100, beside a slow host.
+  constexpr float kChunkStart = 4;  // us: a launch, and the loading of the weights
+  constexpr float kHandOver = 6;    // us: a small GEMM, between two streams
+  constexpr float kLeastGain = 1.1;
+  // us that an eager call takes to queue one layer, and each of its chunks
+  const float host_per_layer = problem.backward ? 60 : 10, host_per_chunk = problem.backward ? 20 : 14;
+  const Estimator estimator(shared, problem, device, Costs());
+  // The GEMMs need the whole card either way.
+  const float gemms =
+      (layers - 1) * (estimator.projection(problem.hidden) * estimator.mean_steps() + kHandOver);
+  int best = 1;
+  float least = (layers * alone.microseconds + gemms) / kLeastGain;
+  for (int chunks = 2; chunks <= problem.steps; ++chunks) {
+    const float host = layers * (host_per_layer + chunks * host_per_chunk);
+    if (host >= least) break;
+    const float time = (chunks + layers - 1) * (shared.microseconds / chunks + kChunkStart) + gemms;
+    if (time < least) best = chunks, least = std::max(time, host);
+  }
+  return best;
 }
 
 // A single step has no ranked plans to fit. These thresholds are read off a few dozen timings on an H100.

@@ -13,6 +13,11 @@ inline int teams_at_one_per_sm(const Plan& plan, const DeviceLimits& device) {
 float estimate_microseconds(const Plan& plan, const Problem& problem, const DeviceLimits& device,
                             Costs cost = Costs());
 
+// Into how many chunks of time to cut a stack whose layers run `shared` side by side, or 1 if they had better
+// run `alone`, one after another.
+int best_chunk_count(const Problem& problem, int layers, const Plan& alone, const Plan& shared,
+                     const DeviceLimits& device);
+
 // For one step of a few sequences.
 bool dots_beat_tiles(const Layer& layer, bool has_wgmma, const DeviceLimits& device);
 

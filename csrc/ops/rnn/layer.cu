@@ -2,7 +2,7 @@
 // input and the parameters are formed after it.
 #include <vector>
 
-#include "ops/rnn/recurrence.h"
+#include "ops/rnn/layer.h"
 #include "ops/shared/column_sum.h"
 #include "ops/shared/repack.h"
 #include "ops/shared/transpose.h"
@@ -19,26 +19,16 @@ Matrix blocks_of(const Layer& layer, const void* data, int blocks, int direction
           count * hidden, layer.directions * blocks * hidden};
 }
 
+size_t bytes_of_rows(const Layer& layer, int blocks) {
+  return layer.sequences.rows * layer.directions * blocks * layer.hidden * size_of(layer.dtype);
+}
+
 Plan plan_for(const Context& context, const Layer& layer, bool backward) {
   return plan_recurrence(layer, backward, context.device, context.plan_rank);
 }
 
 Matrix input_of(const Layer& layer) {
   return {layer.input, layer.sequences.rows, layer.input_size, layer.input_size};
-}
-
-Matrix weight_ih_of(const Layer& layer, int direction) {
-  return {layer.parameters[direction].weight_ih, layer.cell.shape().gates * layer.hidden, layer.input_size,
-          layer.input_size};
-}
-
-// Scratch for a [rows, D, blocks, H] array of which the recurrence writes the rows within a length.
-void* allocate_rows(Context& context, const Layer& layer, int blocks, bool zero_the_rest) {
-  const size_t bytes = layer.sequences.rows * layer.directions * blocks * layer.hidden * size_of(layer.dtype);
-  void* data = context.scratch(bytes);
-  if (zero_the_rest && (layer.sequences.lengths || layer.sequences.batch == 0))
-    fill_bytes(context, data, bytes, 0);
-  return data;
 }
 
 void project(Context& context, const Layer& layer, void* projected, int blocks) {
@@ -122,6 +112,8 @@ void reduce_rows(Context& context, const Layer& layer, Matrix a, Matrix b, void*
   folds.push_back({{partials, parts, size}, size, result});
 }
 
+}  // namespace
+
 void form_parameter_gradients(Context& context, const BackwardRecurrence& params) {
   const Layer& layer = params.layer;
   const int64_t hidden = layer.hidden;
@@ -144,7 +136,9 @@ void form_parameter_gradients(Context& context, const BackwardRecurrence& params
       reduce_rows(context, layer, slots(0, cell.gates), operands.prepare(input_of(layer)), grads.weight_ih,
                   folds);
     if (grads.weight_hh) {
-      const Matrix previous = operands.prepare(blocks_of(layer, params.previous_states, 1, d, 0, 1));
+      const Matrix previous =
+          operands.prepare(cell.has_spare_slot() ? slots(cell.sums(), 1)
+                                                 : blocks_of(layer, params.previous_states, 1, d, 0, 1));
       reduce_rows(context, layer, slots(0, joint), previous, grads.weight_hh, folds);
       const Matrix operand =
           cell.exchanges() == 1 ? previous : operands.prepare(slots(cell.recurrent_sum(joint), 1));
@@ -157,7 +151,7 @@ void form_parameter_gradients(Context& context, const BackwardRecurrence& params
                                 layer.directions * cell.slots * hidden, layer.dtype);
     }
     const auto fold_bias = [&](void* bias, int first, int count, int from) {
-      if (!bias) return;
+      if (!bias || count == 0) return;
       PartialRows sums = column_sums;
       sums.data = advance(sums.data, accumulator_of(layer.dtype), (d * cell.slots + from) * hidden);
       folds.push_back({sums, count * hidden, advance(bias, layer.dtype, first * hidden)});
@@ -188,7 +182,19 @@ void form_input_gradient(Context& context, const BackwardRecurrence& params) {
   }
 }
 
-}  // namespace
+Matrix weight_ih_of(const Layer& layer, int direction) {
+  return {layer.parameters[direction].weight_ih, layer.cell.shape().gates * layer.hidden, layer.input_size,
+          layer.input_size};
+}
+
+void* allocate_rows(Context& context, const Layer& layer, int blocks) {
+  return context.scratch(bytes_of_rows(layer, blocks));
+}
+
+void zero_padding(Context& context, const Layer& layer, void* array, int blocks) {
+  if (array && (layer.sequences.has_padding() || layer.sequences.batch == 0))
+    fill_bytes(context, array, bytes_of_rows(layer, blocks), 0);
+}
 
 Matrix as_right_operand(Context& context, const Layer& layer, const Matrix& weight) {
   if (!gains_from_column_major(layer, weight)) return weight;
@@ -196,35 +202,43 @@ Matrix as_right_operand(Context& context, const Layer& layer, const Matrix& weig
   return to_column_major(context, layer.dtype, weight, room);
 }
 
-void forward_aligned(Context& context, const ForwardParams& params) {
+ForwardRecurrence begin_forward(Context& context, const ForwardParams& params) {
   const Layer& layer = params.layer;
-  const Plan plan = plan_for(context, layer, false);
-  if (plan.strategy == Strategy::Fused) return run_wgmma_steps(context, params);
   const CellShape cell = layer.cell.shape();
-  ForwardRecurrence recurrence{params, layer.input, cell.gates};
-  if (!layer.projected) {
-    // In training the gates overwrite their own projections.
-    void* projected = params.gates ? params.gates : allocate_rows(context, layer, cell.gates, false);
-    recurrence.projected = projected;
-    recurrence.projected_gates = params.gates ? cell.slots : cell.gates;
-    project(context, layer, projected, recurrence.projected_gates);
-  }
-  if (layer.sequences.lengths) {
-    fill_bytes(context, params.output,
-               layer.sequences.rows * layer.directions * layer.hidden * size_of(layer.dtype), 0);
-  }
+  if (layer.projected) return {params, layer.input, cell.gates};
+  // In training the gates overwrite their own projections.
+  void* projected = params.gates ? params.gates : allocate_rows(context, layer, cell.gates);
+  const int blocks = params.gates ? cell.slots : cell.gates;
+  project(context, layer, projected, blocks);
+  return {params, projected, blocks};
+}
+
+BackwardRecurrence begin_backward(Context& context, const BackwardParams& params) {
+  const Layer& layer = params.layer;
+  const CellShape cell = layer.cell.shape();
+  // The thread that reads a step's gates is the one that writes their gradients, so one array can hold both.
+  // Rows past a length would keep what they hold, and must be zero.
+  void* grad_gates = params.may_overwrite_gates && !layer.sequences.has_padding()
+                         ? const_cast<void*>(params.gates)
+                         : allocate_rows(context, layer, cell.slots);
+  void* previous_states = cell.has_spare_slot() ? nullptr : allocate_rows(context, layer, 1);
+  zero_padding(context, layer, grad_gates, cell.slots);
+  zero_padding(context, layer, previous_states, 1);
+  return {params, grad_gates, previous_states};
+}
+
+void forward_layer(Context& context, const ForwardParams& params) {
+  const Plan plan = plan_for(context, params.layer, false);
+  if (plan.strategy == Strategy::Fused) return run_wgmma_steps(context, params);
+  const ForwardRecurrence recurrence = begin_forward(context, params);
+  zero_padding(context, params.layer, params.output, 1);
   run_recurrence(context, recurrence, plan);
 }
 
-void backward_aligned(Context& context, const BackwardParams& params) {
-  const Layer& layer = params.layer;
-  // The thread that reads a step's gates is the one that writes their gradients, so one array can hold both.
-  // Rows past a length would keep what they hold, and must be zero.
-  void* grad_gates = params.may_overwrite_gates && !layer.sequences.lengths
-                         ? const_cast<void*>(params.gates)
-                         : allocate_rows(context, layer, layer.cell.shape().slots, true);
-  const BackwardRecurrence recurrence{params, grad_gates, allocate_rows(context, layer, 1, true)};
-  if (layer.sequences.batch > 0) run_recurrence(context, recurrence, plan_for(context, layer, true));
+void backward_layer(Context& context, const BackwardParams& params) {
+  const BackwardRecurrence recurrence = begin_backward(context, params);
+  if (params.layer.sequences.batch > 0)
+    run_recurrence(context, recurrence, plan_for(context, params.layer, true));
   if (params.grad_input) form_input_gradient(context, recurrence);
   form_parameter_gradients(context, recurrence);
 }

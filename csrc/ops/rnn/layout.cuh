@@ -22,11 +22,14 @@ __device__ Gates gates_of(const Layer& layer) {
 // The rows of one sequence, in the order in which one direction takes them.
 struct Walk {
   int length = 0;
-  int64_t first_row = 0, row_step = 0;
+  int64_t first_row = 0, row_step = 0;  // in a packed batch they count steps, not rows
+  const int64_t* step_starts = nullptr;
+  int64_t sequence = 0;
 
   Walk() = default;
 
-  __device__ Walk(const Layer& layer, int direction, int64_t sequence) {
+  __device__ Walk(const Layer& layer, int direction, int64_t sequence)
+      : step_starts(layer.sequences.step_starts), sequence(sequence) {
     const Sequences& all = layer.sequences;
     if (sequence >= all.batch) return;
     int64_t most = all.steps;
@@ -44,7 +47,10 @@ struct Walk {
   }
 
   __device__ bool has(int step) const { return unsigned(step) < unsigned(length); }
-  __device__ int64_t row(int step) const { return first_row + step * row_step; }
+  __device__ int64_t row(int step) const {
+    const int64_t at = first_row + step * row_step;
+    return step_starts ? step_starts[at] + sequence : at;
+  }
 
   __device__ bool resets_before(const Layer& layer, int step) const {
     return layer.sequences.resets && has(step) && layer.sequences.resets[row(step)];
@@ -84,6 +90,14 @@ __device__ void store_state(const Layer& layer, void* states, int64_t offset, co
 
 template <class Cell, class Units>
 using Slots = std::array<Units, Cell::shape().slots>;
+template <class Cell, class Units>
+using States = std::array<Units, Cell::shape().states>;
+
+// A carry holds the states between launches, or their gradients, as [states, D, batch, H] accumulators.
+template <class T>
+__device__ Accumulator<T>* in_carry(const Layer& layer, void* carry, int state, int64_t offset) {
+  return static_cast<Accumulator<T>*>(carry) + state_offset(layer, state * layer.directions, 0, 0) + offset;
+}
 
 // The bias of each of the cell's sums.
 template <class Cell, class T, int kWidth>

@@ -30,14 +30,19 @@ class Planner {
     if (can_fuse(problem_, device_)) add({Strategy::Fused}, 1);
     const bool rows_fit_32_bits = problem_.rows * problem_.directions < 1 << 30;
     if (device_.capability >= kPersistentCapability && problem_.dtype != DType::Float64 && rows_fit_32_bits) {
-      if (problem_.hidden <= kMaxWarpStrategyUnits) add_warp();
+      if (problem_.hidden <= max_warp_units(problem_.cell.gates)) add_warp();
       const bool is_float = problem_.dtype == DType::Float32;
       const bool tensor_cores = uses_tensor_cores(problem_.dtype, problem_.allow_tf32, device_);
-      for (int words : {kLightWords, kHeavyWords}) {
-        if (tensor_cores) add_teams({.tensor_cores = true, .words = words, .width = 2});
-        if (tensor_cores) add_teams({.tensor_cores = true, .words = words, .width = 4});
-        if (is_float || !tensor_cores) add_teams({.words = words, .width = 1});
-        if (is_float) add_teams({.words = words, .width = 4});
+      const int gates = problem_.cell.gates;
+      const auto add_widths = [&](int words, bool on_tensor_cores) {
+        const int narrowest = narrowest_owner(on_tensor_cores),
+                  widest = widest_owner(gates, words, on_tensor_cores, is_float);
+        add_teams({.tensor_cores = on_tensor_cores, .words = words, .width = narrowest});
+        if (widest > narrowest) add_teams({.tensor_cores = on_tensor_cores, .words = words, .width = widest});
+      };
+      for (int words : {light_words(gates), heavy_words(gates)}) {
+        if (tensor_cores) add_widths(words, true);
+        if (is_float || !tensor_cores) add_widths(words, false);
       }
     }
     return std::move(plans_);
@@ -56,6 +61,20 @@ class Planner {
         .thread_bytes();
   }
 
+  int64_t vector_bytes(const Plan& plan) const {
+    return int64_t(problem_.hidden) * (plan.tensor_cores ? size_of(problem_.dtype) : sizeof(float));
+  }
+
+  // Polling saves half a microsecond if each thread can load its share at once, and loses if it cannot.
+  L2Shape l2_shape(const Plan& plan) const {
+    const int vector = vector_bytes(plan), bytes = plan.columns * problem_.matrix().vectors() * vector;
+    if (bytes > L2Shape::kPolledPacks * kPackBytes * plan.shape.block) return {false, 2, plan.operand_bytes};
+    // A longer ring fences less often, but takes longer to mark unwritten.
+    constexpr int kFewestSlots = 8, kMostSlots = 64;
+    const int slots = std::clamp<int64_t>(next_power_of_two(problem_.steps / 2), kFewestSlots, kMostSlots);
+    return {true, slots, bytes, vector, Divisor(vector / kPackBytes)};
+  }
+
   void add_warp() {
     Plan plan{.strategy = Strategy::Warp,
               .width = 1,
@@ -67,15 +86,14 @@ class Planner {
     plan.shape = {.grid = plan.jobs,
                   .block = kWarpStrategyThreads,
                   .shared_bytes = plan.ring_at + kWarpStrategyThreads * ring_bytes_per_thread(plan)};
-    add(plan, device_.sm_count * warp_blocks_per_sm(plan.units));
+    add(plan, device_.sm_count * warp_blocks_per_sm(problem_.cell.gates, plan.units));
   }
 
   // Every way to cut the hidden units among blocks, for one kernel.
   void add_teams(Plan plan) {
-    const int operand_size = plan.tensor_cores ? size_of(problem_.dtype) : sizeof(float);
     const int slice = problem_.matrix().slice_bytes(plan.tensor_cores, plan.words);
     const int unit_step = plan.tensor_cores ? 16 : 8, threads_per_unit = plan.tensor_cores ? 2 : 1;
-    plan.slices = ceil_div(int64_t(problem_.hidden) * operand_size, slice);
+    plan.slices = ceil_div(vector_bytes(plan), slice);
     plan.operand_stride =
         plan.slices * problem_.matrix().vectors() * slice + (plan.tensor_cores ? kOperandPadding : 0);
 
@@ -85,7 +103,7 @@ class Planner {
       const int blocks = ceil_div(problem_.hidden, plan.units);
       if (std::exchange(plan.blocks, blocks) == blocks) continue;  // more units, but no fewer blocks
 
-      plan.partial_stride = problem_.matrix().sums() * (plan.units + kPartialPadding) * sizeof(float);
+      plan.partial_stride = problem_.matrix().sum_places() * (plan.units + kPartialPadding) * sizeof(float);
       if (blocks > 1 && blocks <= device_.sm_count) add_team(plan, Strategy::Grid, product_threads, 1);
       for (int per_sm = 1; per_sm <= 4 && blocks <= device_.max_cluster(); ++per_sm) {
         add_team(plan, blocks == 1 ? Strategy::Block : Strategy::Cluster, product_threads, per_sm);
@@ -126,6 +144,7 @@ class Planner {
         .cluster = strategy == Strategy::Cluster ? plan.blocks : 1,
         .shared_bytes = plan.ring_at + plan.owners * ring_bytes_per_thread(plan),
         .cooperative = strategy == Strategy::Grid};
+    if (strategy == Strategy::Grid) plan.l2 = l2_shape(plan);
     add(plan, resident);
   }
 
@@ -134,16 +153,58 @@ class Planner {
   std::vector<Plan> plans_;
 };
 
+// What `compute()` gave before, for the same problem, card and `other` numbers.
+template <class Compute>
+auto remembered_for(const Problem& problem, const DeviceLimits& device, Compute compute, auto... other) {
+  return remembered(
+      {int(problem.dtype), problem.allow_tf32, problem.cell.gates, problem.cell.direct_gates,
+       problem.backward, problem.steps, problem.batch, problem.rows, problem.hidden, problem.directions,
+       problem.fusable_input_size, problem.packed, device.key(), device.bandwidth_per_sm, other...},
+      compute);
+}
+
+// The plans that can run beside the other layers' for a few steps at a time.
+std::vector<Plan> plans_on_share(const Problem& problem, int layers, DeviceLimits device) {
+  device.sm_count /= layers;
+  for (int& clusters : device.resident_clusters) clusters /= layers;
+  if (device.sm_count == 0) return {};
+  std::vector<Plan> plans = list_plans(problem, device);
+  std::erase_if(plans, [](const Plan& plan) {
+    using enum Strategy;
+    return plan.strategy != Warp && plan.strategy != Block && plan.strategy != Cluster;
+  });
+  return plans;
+}
+
+std::optional<Overlap> find_overlap(const Problem& problem, int layers, const DeviceLimits& device,
+                                    int rank) {
+  const std::vector<Plan> shared = plans_on_share(problem, layers, device);
+  if (shared.empty() || problem.steps < 2) return std::nullopt;
+  const Plan plan = choose_plan(shared, rank);
+  constexpr int kChunksForTests = 3;
+  const int chunks =
+      rank > 0 ? kChunksForTests
+               : best_chunk_count(problem, layers, choose_plan(list_plans(problem, device), 0), plan, device);
+  if (chunks == 1) return std::nullopt;
+  return Overlap{plan, ceil_div(problem.steps, chunks)};
+}
+
 }  // namespace
 
 Problem problem_of(const Layer& layer, bool backward) {
   const Sequences& sequences = layer.sequences;
   const bool fusable = !layer.projected && (!sequences.lengths || sequences.steps == 1);
-  return {layer.dtype,        layer.allow_tf32,
-          layer.cell.shape(), backward,
-          sequences.steps,    sequences.batch,
-          sequences.rows,     layer.hidden,
-          layer.directions,   fusable ? layer.input_size : 0};
+  return {layer.dtype,
+          layer.allow_tf32,
+          layer.cell.shape(),
+          backward,
+          sequences.steps,
+          sequences.batch,
+          sequences.rows,
+          layer.hidden,
+          layer.directions,
+          fusable ? layer.input_size : 0,
+          sequences.batch_sizes != nullptr};
 }
 
 std::vector<Plan> list_plans(const Problem& problem, const DeviceLimits& device) {
@@ -152,10 +213,15 @@ std::vector<Plan> list_plans(const Problem& problem, const DeviceLimits& device)
 
 Plan plan_recurrence(const Layer& layer, bool backward, const DeviceLimits& device, int rank) {
   const Problem problem = problem_of(layer, backward);
-  return remembered({int(problem.dtype), problem.allow_tf32, problem.cell.gates, problem.cell.direct_gates,
-                     backward, problem.steps, problem.batch, problem.rows, problem.hidden, problem.directions,
-                     problem.fusable_input_size, rank, device.key(), device.bandwidth_per_sm},
-                    [&] { return choose_plan(list_plans(problem, device), rank); });
+  return remembered_for(
+      problem, device, [&] { return choose_plan(list_plans(problem, device), rank); }, rank);
+}
+
+std::optional<Overlap> plan_overlap(const Layer& layer, int layers, bool backward, const DeviceLimits& device,
+                                    int rank) {
+  const Problem problem = problem_of(layer, backward);
+  return remembered_for(
+      problem, device, [&] { return find_overlap(problem, layers, device, rank); }, layers, rank);
 }
 
 bool uses_tensor_cores(DType dtype, bool allow_tf32, const DeviceLimits& device) {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "api/rnn.h"
+#include "device/divisor.h"
 #include "device/tile_shape.h"
 
 namespace paddle_ops::rnn {
@@ -29,15 +30,32 @@ enum class Strategy {
 // it.
 constexpr int kStaticSharedBytes = 1 << 10;
 
-constexpr int kWarpStrategyThreads = 128, kMaxWarpStrategyUnits = 2 * kWarpSize;
-constexpr int warp_blocks_per_sm(int units) {
-  return units > kWarpSize ? 2 : units == kWarpSize ? 3 : units == kWarpSize / 2 ? 4 : 6;
+// The words of weights that a thread can keep in its 255 registers.
+constexpr int kMostWords = 192;
+
+constexpr int kWarpStrategyThreads = 128;
+constexpr int max_warp_units(int gates) {
+  return gates * 2 * kWarpSize <= kMostWords ? 2 * kWarpSize : kWarpSize;
+}
+constexpr int warp_blocks_per_sm(int gates, int units) {
+  const int words = gates * units;
+  return words > 96 ? 2 : words > 48 ? 3 : words > 24 ? 4 : 6;
 }
 
-// A thread of a team keeps 96 or 192 words of weights. With 384 threads it has 168 registers, and with 256,
-// 255.
-constexpr int kLightWords = 96, kHeavyWords = 192;
-constexpr int max_team_threads(int words, int width) { return words == kLightWords && width < 4 ? 384 : 256; }
+// A thread of a team keeps few words of weights or many. 32 for each gate divide the usual sizes evenly. A
+// lone gate with kMostWords would make one long chain of MMAs.
+constexpr int light_words(int gates) { return 32 * gates; }
+constexpr int heavy_words(int gates) { return gates == 1 ? 128 : kMostWords; }
+// With 384 threads each has 168 registers, and with 256, 255.
+constexpr int max_team_threads(int words, int width) { return words <= 96 && width < 4 ? 384 : 256; }
+
+// An owner computes the fewest units that its product allows, or four, for large batches. Without tensor
+// cores four are compiled only for float32, and for the plain cell only where its teams are smallest.
+constexpr int narrowest_owner(bool tensor_cores) { return tensor_cores ? 2 : 1; }
+constexpr int widest_owner(int gates, int words, bool tensor_cores, bool is_float) {
+  const bool has_four = gates == 1 ? tensor_cores && words == heavy_words(gates) : tensor_cores || is_float;
+  return has_four ? 4 : narrowest_owner(tensor_cores);
+}
 
 // What the recurrent weights multiply and give. Forward, the gates share one vector and give a sum each.
 // Backward, each has a vector of its own, and they add up to one sum.
@@ -47,6 +65,8 @@ struct MatrixShape {
 
   constexpr int vectors() const { return backward ? gates : 1; }
   constexpr int sums() const { return backward ? 1 : gates; }
+  // A unit's partial sums take an odd count of places, which keeps neighbouring threads in different banks.
+  constexpr int sum_places() const { return sums() | 1; }
 
   // The bytes of a vector that meet one gate's weights in one thread, or for an MMA in the four lanes that
   // share two units.
@@ -73,6 +93,22 @@ constexpr RingShape ring_shape(const CellShape& cell, bool warp, int width, int 
   return {stages, backward ? cell.slots + 2 : cell.gates, std::max(4, width * element_size)};
 }
 
+// One cooperative team's memory for its exchanges: see matrix/l2_exchange.cuh.
+struct L2Shape {
+  static constexpr int kPolledPacks =
+      4;  // by each thread: what the registers have room for beside the weights
+  static constexpr int kCounterBytes = 128;  // a line of its own
+
+  bool is_polled;  // or else counted
+  int slots;       // a power of two, or 0 for the other strategies
+  int slot_bytes, vector_bytes;
+  Divisor packs_per_vector;
+
+  constexpr int64_t bytes() const {
+    return slots ? kCounterBytes + round_up(int64_t(slots) * slot_bytes, kCounterBytes) : 0;
+  }
+};
+
 struct Plan {
   Strategy strategy;
   bool tensor_cores;
@@ -88,6 +124,7 @@ struct Plan {
   int operand_stride, operand_bytes;         // of one column, and of one copy of all
   int partial_stride, partial_slice_stride;  // of one column, and of one slice of all
   int partials_at, ring_at;
+  L2Shape l2;
 
   LaunchShape shape;   // a cooperative grid with fewer teams than jobs is launched repeatedly
   float microseconds;  // estimated
@@ -104,6 +141,7 @@ struct Problem {
   int hidden;  // a multiple of size_multiple(dtype)
   int directions;
   int64_t fusable_input_size = 0;  // not 0 if all sequences step together, and their input is not projected
+  bool packed = false;
 
   MatrixShape matrix() const { return {cell.gates, backward}; }
 };
@@ -114,6 +152,16 @@ Problem problem_of(const Layer& layer, bool backward);
 std::vector<Plan> list_plans(const Problem& problem, const DeviceLimits& device);
 // The fastest of them, or the one of this rank.
 Plan plan_recurrence(const Layer& layer, bool backward, const DeviceLimits& device, int rank);
+
+// The layers of a stack run side by side, each on its share of the card and a chunk of steps behind the last.
+struct Overlap {
+  Plan plan;  // of each layer
+  int chunk_steps;
+};
+
+// Nothing if the layers are better run one after another. A rank other than 0 overlaps them if it can.
+std::optional<Overlap> plan_overlap(const Layer& layer, int layers, bool backward, const DeviceLimits& device,
+                                    int rank);
 
 // ---- Kernels that take one step, input projection included.
 

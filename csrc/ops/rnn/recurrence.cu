@@ -5,7 +5,18 @@
 namespace paddle_ops::rnn {
 namespace {
 
-ForwardRecurrence for_persistent(Context&, const ForwardRecurrence& params) { return params; }
+template <class Recurrence>
+void run(Context& context, const Recurrence& params, const Plan& plan) {
+  const ScratchScope scope(context);
+  if (plan.strategy == Strategy::Stepwise) return run_stepwise(context, params);
+  try {
+    run_persistent(context, for_persistent(context, params), plan);
+  } catch (const NotResident&) {
+    run_stepwise(context, params);
+  }
+}
+
+}  // namespace
 
 BackwardRecurrence for_persistent(Context& context, BackwardRecurrence params) {
   Layer& layer = params.layer;
@@ -19,24 +30,6 @@ BackwardRecurrence for_persistent(Context& context, BackwardRecurrence params) {
   }
   return params;
 }
-
-template <class Recurrence>
-void run(Context& context, const Recurrence& params, const Plan& plan) {
-  const ScratchScope scope(context);
-  if (plan.strategy == Strategy::Stepwise) return run_stepwise(context, params);
-  try {
-    const Recurrence prepared = for_persistent(context, params);
-    switch (params.layer.dtype) {
-      case DType::Float16: return run_persistent<DType::Float16>(context, prepared, plan);
-      case DType::BFloat16: return run_persistent<DType::BFloat16>(context, prepared, plan);
-      default: return run_persistent<DType::Float32>(context, prepared, plan);
-    }
-  } catch (const NotResident&) {
-    run_stepwise(context, params);
-  }
-}
-
-}  // namespace
 
 void run_recurrence(Context& context, const ForwardRecurrence& params, const Plan& plan) {
   run(context, params, plan);

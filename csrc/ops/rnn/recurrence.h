@@ -1,22 +1,45 @@
 // The part of a layer that is sequential in time. H is a multiple of size_multiple here.
 #pragma once
 
+#include <limits>
+
 #include "ops/rnn/plan.h"
 #include "runtime/gemm.h"
 
 namespace paddle_ops::rnn {
 
+// The steps of each sequence that one persistent launch takes. A window that is not the whole starts from the
+// carry, or ends in it.
+struct Window {
+  int first = 0, end = std::numeric_limits<int>::max();
+  void* carry = nullptr;
+
+  constexpr int steps_of(int length) const { return std::max(0, std::min(length, end) - first); }
+  // Null at either end of the whole.
+  constexpr void* carry_at_first() const { return first > 0 ? carry : nullptr; }
+  constexpr void* carry_at_end(const Layer& layer) const {
+    return end < layer.sequences.steps ? carry : nullptr;
+  }
+};
+
+inline void* allocate_carry(Context& context, const Layer& layer) {
+  const int64_t count = layer.cell.shape().states * layer.directions * layer.sequences.batch * layer.hidden;
+  return context.scratch(count * size_of(accumulator_of(layer.dtype)));
+}
+
 // Rows past a length are neither read nor written.
 struct ForwardRecurrence : ForwardParams {
   const void* projected;  // [rows, D, projected_gates, H], without biases; may be `gates` itself
   int projected_gates;
+  Window window;
 };
 
 struct BackwardRecurrence : BackwardParams {
   // [rows, D, slots, H]: the gradients of the sums, but see `CellShape::recurrent_gradient`. May be `gates`
   // itself.
   void* grad_gates;
-  void* previous_states;  // [rows, D, H]: the state that each step started from
+  void* previous_states;  // [rows, D, H]: the output before each step; null if the cell has a spare slot
+  Window window;
 };
 
 // A layer of one step, of any sizes.
@@ -31,19 +54,24 @@ void run_narrow_projection(Context& context, const Layer& layer, void* projected
 void run_stepwise(Context& context, const ForwardRecurrence& params);
 void run_stepwise(Context& context, const BackwardRecurrence& params);
 
-// Instantiated in a file for each pass and type, to compile side by side. For the backward pass each gate's
-// block of weight_hh comes transposed.
+// What `run_persistent` takes: for the backward pass, each gate's block of weight_hh comes transposed.
+inline ForwardRecurrence for_persistent(Context&, const ForwardRecurrence& params) { return params; }
+BackwardRecurrence for_persistent(Context& context, BackwardRecurrence params);
+
+// Instantiated in a file for each pass and type, to compile side by side.
 template <DType kType, class Recurrence>
 void run_persistent(Context& context, const Recurrence& params, const Plan& plan);
 
+template <class Recurrence>
+void run_persistent(Context& context, const Recurrence& params, const Plan& plan) {
+  switch (params.layer.dtype) {
+    case DType::Float16: return run_persistent<DType::Float16>(context, params, plan);
+    case DType::BFloat16: return run_persistent<DType::BFloat16>(context, params, plan);
+    default: return run_persistent<DType::Float32>(context, params, plan);
+  }
+}
+
 void run_recurrence(Context& context, const ForwardRecurrence& params, const Plan& plan);
 void run_recurrence(Context& context, const BackwardRecurrence& params, const Plan& plan);
-
-// A contiguous weight that will multiply every row from the right, in the layout that is faster.
-Matrix as_right_operand(Context& context, const Layer& layer, const Matrix& weight);
-
-// The whole layer, for sizes that need no padding.
-void forward_aligned(Context& context, const ForwardParams& params);
-void backward_aligned(Context& context, const BackwardParams& params);
 
 }  // namespace paddle_ops::rnn

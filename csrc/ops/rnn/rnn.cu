@@ -1,109 +1,153 @@
 // The entry points. A layer whose sizes are not whole packs runs as a slightly larger one, whose extra
 // units and inputs meet only zero weights and so reach no real unit: one launch pads, and one crops.
-#include <utility>
-
-#include "ops/rnn/recurrence.h"
+#include "ops/rnn/layer.h"
 #include "ops/shared/repack.h"
 #include "runtime/launch.cuh"
 
 namespace paddle_ops::rnn {
 namespace {
 
-// The sizes of a layer's arrays.
+// The sizes of a call's arrays.
 struct Shapes {
-  explicit Shapes(const Layer& layer) : Shapes(layer, layer.cell.shape().gates) {}
+  Shapes(const Layer& layer, int layers)
+      : Shapes(layer, layers * layer.directions, layer.cell.shape().gates) {}
 
-  Shapes(const Layer& layer, int gates)
+  Shapes(const Layer& layer, int recurrences, int gates)
       : input(layer.projected ? Extents{layer.sequences.rows, gates, layer.hidden}
                               : Extents{1, layer.sequences.rows, layer.input_size}),
         output{layer.sequences.rows, layer.directions, layer.hidden},
-        operand{layer.directions, layer.sequences.batch, layer.hidden},
+        operand{recurrences, layer.sequences.batch, layer.hidden},
         // A float32 element is copied as two of 16 bits.
-        state{layer.directions, layer.sequences.batch, layer.hidden * (layer.wide_states ? 2 : 1)},
-        parameters{{gates, layer.hidden, layer.input_size},
-                   {gates, layer.hidden, layer.hidden},
-                   {1, gates, layer.hidden},
-                   {1, gates, layer.hidden}} {}
+        state{recurrences, layer.sequences.batch, layer.hidden * (layer.wide_states ? 2 : 1)},
+        first_layer{{gates, layer.hidden, layer.input_size},
+                    {gates, layer.hidden, layer.hidden},
+                    {1, gates, layer.hidden},
+                    {1, gates, layer.hidden}},
+        upper_layer{first_layer.weight_hh, first_layer.weight_hh, first_layer.bias_ih, first_layer.bias_hh} {}
 
   Extents input, output, operand, state;
-  Parameters<Extents> parameters;
+  Parameters<Extents> first_layer, upper_layer;
 };
 
-template <class Pointer, class Convert>
-Parameters<Pointer> convert_each(const Parameters<Pointer>& arrays, const Shapes& from, const Shapes& to,
-                                 Convert convert) {
-  return {convert(arrays.weight_ih, from.parameters.weight_ih, to.parameters.weight_ih),
-          convert(arrays.weight_hh, from.parameters.weight_hh, to.parameters.weight_hh),
-          convert(arrays.bias_ih, from.parameters.bias_ih, to.parameters.bias_ih),
-          convert(arrays.bias_hh, from.parameters.bias_hh, to.parameters.bias_hh)};
+Layer with_whole_packs(Layer layer) {
+  layer.hidden = round_up(layer.hidden, size_multiple(layer.dtype));
+  layer.input_size = round_up(layer.input_size, size_multiple(layer.dtype));
+  return layer;
 }
 
-Layer pad(Repacker& before, const Layer& layer) {
-  Layer padded = layer;
-  padded.hidden = round_up(layer.hidden, size_multiple(layer.dtype));
-  padded.input_size = round_up(layer.input_size, size_multiple(layer.dtype));
-  const Shapes given(layer), whole(padded);
-  padded.input = before.resized(layer.input, given.input, whole.input);
-  padded.initial_state = before.resized(layer.initial_state, given.state, whole.state);
-  padded.initial_operand = layer.wide_states
-                               ? before.resized(layer.initial_operand, given.operand, whole.operand)
-                               : padded.initial_state;
-  // Bounded gates absorb an infinite input, but zero weights would turn it into NaN in the extra units, from
-  // where it spreads. So those take the last real unit's input weights.
-  const Activation gates = layer.cell.gate_activation;
-  const bool is_bounded = gates == Activation::Sigmoid || gates == Activation::Tanh;
-  for (int d = 0; d < layer.directions; ++d) {
-    Parameters<const void*> own = layer.parameters[d];
-    const void* weight_ih = std::exchange(own.weight_ih, nullptr);
-    own = convert_each(own, given, whole, [&](auto... job) { return before.resized(job...); });
-    own.weight_ih =
-        before.resized(weight_ih, given.parameters.weight_ih, whole.parameters.weight_ih, is_bounded);
-    padded.parameters[d] = own;
+// Gives the padded array for each that a call reads or writes.
+class Padding {
+ public:
+  Padding(Context& context, const Layer& layer, int layers)
+      : before_(context, layer.dtype),
+        after_(context, layer.dtype),
+        given_(layer, layers),
+        whole_(with_whole_packs(layer), layers) {
+    const Activation gates =
+        layer.cell.kind == CellKind::Plain ? layer.cell.activation : layer.cell.gate_activation;
+    has_bounded_gates_ = gates == Activation::Sigmoid || gates == Activation::Tanh;
   }
-  return padded;
-}
+
+  const void* of(const void* array, Extents Shapes::* shape) {
+    return before_.resized(array, given_.*shape, whole_.*shape);
+  }
+  void* of(void* array, Extents Shapes::* shape) {
+    return after_.staged_for(array, whole_.*shape, given_.*shape);
+  }
+
+  template <class Pointer>
+  StateArrays<Pointer> of(StateArrays<Pointer> states) {
+    for (Pointer& state : states) state = of(state, &Shapes::state);
+    return states;
+  }
+
+  Parameters<const void*> of(const Parameters<const void*>& own, Parameters<Extents> Shapes::* shapes) {
+    const Parameters<Extents>&from = given_.*shapes, &to = whole_.*shapes;
+    // Bounded gates absorb an infinite input, but zero weights would turn it into NaN in the extra units,
+    // from where it spreads. So those take the last real unit's input weights.
+    return {before_.resized(own.weight_ih, from.weight_ih, to.weight_ih, has_bounded_gates_),
+            before_.resized(own.weight_hh, from.weight_hh, to.weight_hh),
+            before_.resized(own.bias_ih, from.bias_ih, to.bias_ih),
+            before_.resized(own.bias_hh, from.bias_hh, to.bias_hh)};
+  }
+
+  Parameters<void*> of(const Parameters<void*>& own, Parameters<Extents> Shapes::* shapes) {
+    const Parameters<Extents>&from = whole_.*shapes, &to = given_.*shapes;
+    return {after_.staged_for(own.weight_ih, from.weight_ih, to.weight_ih),
+            after_.staged_for(own.weight_hh, from.weight_hh, to.weight_hh),
+            after_.staged_for(own.bias_ih, from.bias_ih, to.bias_ih),
+            after_.staged_for(own.bias_hh, from.bias_hh, to.bias_hh)};
+  }
+
+  Layer of(const Layer& layer) {
+    Layer padded = with_whole_packs(layer);
+    padded.input = of(layer.input, &Shapes::input);
+    padded.initial_states = of(layer.initial_states);
+    padded.initial_operand =
+        layer.wide_states ? of(layer.initial_operand, &Shapes::operand) : padded.initial_states[0];
+    for (int d = 0; d < layer.directions; ++d)
+      padded.parameters[d] = of(layer.parameters[d], &Shapes::first_layer);
+    return padded;
+  }
+
+  Stack of(Stack stack) {
+    for (int i = 0; i < stack.layers - 1; ++i) {
+      stack.parameters[i] = of(stack.parameters[i], &Shapes::upper_layer);
+      stack.grads[i] = of(stack.grads[i], &Shapes::upper_layer);
+    }
+    return stack;
+  }
+
+  void pad() { before_.run(); }
+  void crop() { after_.run(); }
+
+ private:
+  Repacker before_, after_;
+  Shapes given_, whole_;
+  bool has_bounded_gates_;
+};
 
 }  // namespace
 
-void forward(Context& context, const ForwardParams& params) {
-  if (params.layer.sequences.batch == 0) {
-    return fill_bytes(context, params.output,
-                      params.layer.sequences.rows * params.layer.hidden * size_of(params.layer.dtype), 0);
-  }
-  if (const auto kernel = plan_single_step(params.layer, context.device); kernel && context.plan_rank == 0) {
+void forward(Context& context, const ForwardParams& given, const Stack& stack) {
+  ForwardParams params = given;
+  Layer& layer = params.layer;
+  if (layer.sequences.batch == 0) return zero_padding(context, layer, params.output, 1);
+  layer.sequences = with_tables(context, layer.sequences);
+  const bool may_take_one_launch = stack.layers == 1 && context.plan_rank == 0;
+  if (const auto kernel = may_take_one_launch ? plan_single_step(layer, context.device) : std::nullopt) {
     if (kernel == StepKernel::Dots) return run_dot_step(context, params);
     if (kernel == StepKernel::Wgmma) return run_wgmma_steps(context, params);
     return run_tiled_step(context, params, kernel == StepKernel::LargeTiles);
   }
-  Repacker before(context, params.layer.dtype), after(context, params.layer.dtype);
-  const Layer layer = pad(before, params.layer);
-  const Shapes given(params.layer), whole(layer);
-  const ForwardParams padded{layer, after.staged_for(params.output, whole.output, given.output),
-                             after.staged_for(params.final_state, whole.state, given.state), params.gates};
-  before.run();
-  forward_aligned(context, padded);
-  after.run();
+
+  Padding padding(context, layer, stack.layers);
+  params = {padding.of(layer), padding.of(params.output, &Shapes::output), padding.of(params.final_states),
+            params.gates};
+  const Stack padded = padding.of(stack);
+  padding.pad();
+  stack.layers == 1 ? forward_layer(context, params) : forward_stack(context, params, padded);
+  padding.crop();
 }
 
-void backward(Context& context, const BackwardParams& params) {
-  Repacker before(context, params.layer.dtype), after(context, params.layer.dtype);
-  const Layer layer = pad(before, params.layer);
-  const Shapes given(params.layer), whole(layer);
-  BackwardParams padded{layer,
-                        before.resized(params.output, given.output, whole.output),
-                        params.gates,
-                        before.resized(params.grad_output, given.output, whole.output),
-                        before.resized(params.grad_final_state, given.state, whole.state),
-                        after.staged_for(params.grad_input, whole.input, given.input),
-                        after.staged_for(params.grad_initial_state, whole.state, given.state)};
-  padded.may_overwrite_gates = params.may_overwrite_gates;
-  for (int d = 0; d < layer.directions; ++d) {
-    padded.grads[d] =
-        convert_each(params.grads[d], whole, given, [&](auto... job) { return after.staged_for(job...); });
-  }
-  before.run();
-  backward_aligned(context, padded);
-  after.run();
+void backward(Context& context, const BackwardParams& given, const Stack& stack) {
+  Padding padding(context, given.layer, stack.layers);
+  BackwardParams params{padding.of(given.layer),
+                        padding.of(given.output, &Shapes::output),
+                        given.gates,
+                        padding.of(given.grad_output, &Shapes::output),
+                        padding.of(given.grad_final_states),
+                        padding.of(given.grad_input, &Shapes::input),
+                        padding.of(given.grad_initial_states),
+                        {},
+                        given.may_overwrite_gates};
+  for (int d = 0; d < given.layer.directions; ++d)
+    params.grads[d] = padding.of(given.grads[d], &Shapes::first_layer);
+  params.layer.sequences = with_tables(context, given.layer.sequences);
+  const Stack padded = padding.of(stack);
+  padding.pad();
+  stack.layers == 1 ? backward_layer(context, params) : backward_stack(context, params, padded);
+  padding.crop();
 }
 
 }  // namespace paddle_ops::rnn

@@ -1,6 +1,7 @@
 // Arithmetic on "units": the values of the few neighbouring hidden units that one thread computes.
 #pragma once
 
+#include "device/activation.cuh"
 #include "device/pack.cuh"
 #include "device/ptx.cuh"
 
@@ -18,16 +19,31 @@ __device__ std::array<Real, kWidth> operator*(std::array<Real, kWidth> a, const 
   return a;
 }
 
-template <class Units>
-__device__ Units zero_if(bool condition, Units units) {
-  for (auto& unit : units) unit = condition ? 0 : unit;
-  return units;
+// These two take units, or an array of them.
+template <class Element, size_t kCount>
+__device__ std::array<Element, kCount> choose(bool condition, std::array<Element, kCount> if_true,
+                                              const std::array<Element, kCount>& if_false) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    if constexpr (std::is_class_v<Element>) {
+      if_true[i] = choose(condition, if_true[i], if_false[i]);
+    } else {
+      if_true[i] = condition ? if_true[i] : if_false[i];
+    }
+  }
+  return if_true;
 }
 
 template <class Units>
-__device__ Units choose(bool condition, Units if_true, const Units& if_false) {
-  for (int i = 0; i < if_true.size(); ++i) if_true[i] = condition ? if_true[i] : if_false[i];
-  return if_true;
+__device__ Units zero_if(bool condition, const Units& units) {
+  return choose(condition, Units{}, units);
+}
+
+// The gradient before an activation, from the gradient after it and its output.
+template <class Units>
+__device__ Units through(Activation activation, Units grad, const Units& output) {
+  for (int i = 0; i < grad.size(); ++i) grad[i] = backward_from_output(activation, grad[i], output[i]);
+  return grad;
 }
 
 // {element(kFirst), ..., element(kEnd - 1)}

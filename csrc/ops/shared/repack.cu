@@ -66,11 +66,11 @@ void* Repacker::allocate(const Extents& sizes) {
 void Repacker::resize(const void* source, const Extents& from, void* destination, const Extents& to,
                       bool repeats_last_row) {
   if (source && destination)
-    jobs_.at(count_++) = {source, destination, from, {from[1] * from[2], from[2], 1}, to, repeats_last_row};
+    jobs_.push_back({source, destination, from, {from[1] * from[2], from[2], 1}, to, repeats_last_row});
 }
 
 void Repacker::repeat(const void* row, void* destination, int64_t rows, int64_t columns) {
-  jobs_.at(count_++) = {row, destination, {1, rows, columns}, {0, 0, 1}, {1, rows, columns}};
+  jobs_.push_back({row, destination, {1, rows, columns}, {0, 0, 1}, {1, rows, columns}});
 }
 
 const void* Repacker::resized(const void* source, const Extents& from, const Extents& to,
@@ -88,8 +88,8 @@ Matrix Repacker::padded(const Matrix& matrix, int64_t rows, int64_t columns) {
   constexpr int kLinePacks = 8;
   const int width = pack_width(dtype_, dtype_), line = kLinePacks * width;
   const Extents to{1, rows, round_up(columns, columns > 4 * line ? line : width)};
-  jobs_.at(count_) = {matrix.data, allocate(to), {1, matrix.rows, matrix.columns}, {0, matrix.stride, 1}, to};
-  return {jobs_[count_++].destination, rows, columns, to[2]};
+  jobs_.push_back({matrix.data, allocate(to), {1, matrix.rows, matrix.columns}, {0, matrix.stride, 1}, to});
+  return {jobs_.back().destination, rows, columns, to[2]};
 }
 
 void* Repacker::staged_for(void* destination, const Extents& from, const Extents& to) {
@@ -100,17 +100,20 @@ void* Repacker::staged_for(void* destination, const Extents& from, const Extents
 }
 
 void Repacker::run() {
-  if (count_ == 0) return;
-  Jobs all{jobs_};
-  for (int i = 0; i < count_; ++i) {
-    const Extents& sizes = jobs_[i].sizes;
-    all.first_block[i + 1] =
-        all.first_block[i] + ceil_div(sizes[0] * sizes[1] * ceil_div(sizes[2], kInFlight), kThreads);
+  for (size_t first = 0; first < jobs_.size(); first += kMaxJobs) {
+    const int count = std::min<size_t>(kMaxJobs, jobs_.size() - first);
+    Jobs all{};
+    for (int i = 0; i < count; ++i) {
+      all.jobs[i] = jobs_[first + i];
+      const Extents& sizes = all.jobs[i].sizes;
+      all.first_block[i + 1] =
+          all.first_block[i] + ceil_div(sizes[0] * sizes[1] * ceil_div(sizes[2], kInFlight), kThreads);
+    }
+    with_constant<2, 4, 8>(size_of(dtype_), [&]<int kBytes>() {
+      launch(context_, "repack", repack<Bits<kBytes>>, {all.first_block[count], kThreads}, all);
+    });
   }
-  with_constant<2, 4, 8>(size_of(dtype_), [&]<int kBytes>() {
-    launch(context_, "repack", repack<Bits<kBytes>>, {all.first_block[count_], kThreads}, all);
-  });
-  count_ = 0;
+  jobs_.clear();
 }
 
 }  // namespace paddle_ops

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <vector>
 
 #include "api/context.h"
 #include "api/matrix.h"
@@ -10,7 +11,7 @@ namespace paddle_ops {
 
 using Extents = std::array<int64_t, 3>;
 
-// Collects copies, and runs them in one launch.
+// Collects copies, and runs up to kMaxJobs of them in each launch.
 class Repacker {
  public:
   struct Job {
@@ -46,8 +47,7 @@ class Repacker {
 
   Context& context_;
   DType dtype_;
-  std::array<Job, kMaxJobs> jobs_;
-  int count_ = 0;
+  std::vector<Job> jobs_;
 };
 
 }  // namespace paddle_ops

@@ -8,20 +8,20 @@
 #pragma once
 
 #include "api/rnn.h"
-#include "device/activation.cuh"
 #include "ops/rnn/units.cuh"
 
 namespace paddle_ops::rnn {
 
 template <bool kResetAfter>
 struct Gru {
-  static constexpr CellShape shape() { return gru_shape(kResetAfter); }
+  static constexpr CellShape shape() { return shape_of(CellKind::Gru, kResetAfter); }
 
   enum Slot { kReset, kUpdate, kCandidate, kRecurrent };  // the last holds the product with U_n
   template <class Units>
   using Slots = std::array<Units, shape().slots>;
+  template <class Units>
+  using States = std::array<Units, shape().states>;
 
-  static constexpr int kOperandGates = kReset + 1;
   static constexpr int kSlotsReadBack = kResetAfter ? kRecurrent + 1 : kCandidate + 1;
 
   __device__ static bool swaps_gates(const CellOptions& options) {
@@ -42,7 +42,9 @@ struct Gru {
   }
 
   template <class Units>
-  __device__ static Units close(const CellOptions& options, Slots<Units>& slots, Units state) {
+  __device__ static States<Units> close(const CellOptions& options, Slots<Units>& slots,
+                                        States<Units> states) {
+    auto& [state] = states;
     auto& [reset, update, candidate, recurrent] = slots;
     candidate =
         activate_simple(options.activation, candidate + (kResetAfter ? reset * recurrent : recurrent));
@@ -51,22 +53,23 @@ struct Gru {
       const auto at_one = options.update_keeps_state ? state[i] : candidate[i];
       state[i] = (1 - update[i]) * at_zero + update[i] * at_one;
     }
-    return state;
+    return states;
   }
 
   template <class Units>
   struct Gradients {
     Slots<Units> slots{};
-    Units state{};
+    States<Units> states{};
 
     Gradients() = default;
 
-    __device__ Gradients(const CellOptions& options, const Units& grad, const Slots<Units>& saved,
+    __device__ Gradients(const CellOptions& options, const States<Units>& grads, const Slots<Units>& saved,
                          const Units& previous) {
+      const auto& [grad] = grads;
       const auto& [r, z, n, recurrent] = saved;
       for (int i = 0; i < grad.size(); ++i) {
         const auto weighed = grad[i] * z[i], rest = grad[i] * (1 - z[i]);
-        state[i] = options.update_keeps_state ? weighed : rest;
+        states[0][i] = options.update_keeps_state ? weighed : rest;
         slots[kCandidate][i] = options.update_keeps_state ? rest : weighed;
         slots[kUpdate][i] = grad[i] * (options.update_keeps_state ? previous[i] - n[i] : n[i] - previous[i]);
       }
@@ -81,14 +84,8 @@ struct Gru {
     __device__ void add_operand(const CellOptions& options, const Units& grad_operand,
                                 const Slots<Units>& saved, const Units& previous) {
       slots[kReset] = through(options.gate_activation, grad_operand * previous, saved[kReset]);
-      state = state + grad_operand * saved[kReset];
+      states[0] = states[0] + grad_operand * saved[kReset];
       slots[kRecurrent] = operand(saved, previous);
-    }
-
-   private:
-    __device__ static Units through(Activation activation, Units grad, const Units& output) {
-      for (int i = 0; i < grad.size(); ++i) grad[i] = backward_from_output(activation, grad[i], output[i]);
-      return grad;
     }
   };
 };

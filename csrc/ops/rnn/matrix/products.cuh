@@ -3,7 +3,7 @@
 // there.
 //
 // Operands are [columns, slices, vectors, kSliceBytes], and partial sums [slices, columns, units / kGroup,
-// sums, kGroup]: whatever one thread touches in a step lies at constant offsets from one address.
+// places, kGroup]: whatever one thread touches in a step lies at constant offsets from one address.
 #pragma once
 
 #include "device/mma.cuh"
@@ -24,7 +24,7 @@ class FmaProduct {
         slice_(threadIdx.x / plan.units),
         operands_(dynamic_shared() + slice_ * kVectors * kSliceBytes),
         partials_(dynamic_shared() + plan.partials_at + slice_ * plan.partial_slice_stride +
-                  unit_ * kSums * sizeof(float)) {}
+                  unit_ * kPlaces * sizeof(float)) {}
 
   template <size_t kWidth>
   __device__ static Pack<float, kWidth> to_operand(const std::array<float, kWidth>& values) {
@@ -47,20 +47,24 @@ class FmaProduct {
 
   template <int kFirst, int kCount>
   __device__ void multiply(const Plan& plan, int buffer) const {
+    // Each addition waits for the last one into the same sum, and a lone gate has no others to run meanwhile.
+    constexpr int kChains = kShape.gates == 1 ? 4 : 1;
     if (slice_ >= plan.slices) return;
     int column = 0;
 #pragma unroll 1
     do {
       const float* operands = operands_.at<float>(buffer + column * plan.operand_stride);
-      float sums[kCount] = {};
+      float sums[kCount * kChains] = {};
 #pragma unroll
       for (int k = 0; k < kDepth; k += 4) {
 #pragma unroll
         for (int g = 0; g < kCount; ++g) {
           const auto operand = load_values<4>(operands + (kShape.backward ? g : 0) * kDepth + k);
-          for (int e = 0; e < 4; ++e) sums[g] += weights_[kFirst + g][k / 4][e] * operand[e];
+          for (int e = 0; e < 4; ++e)
+            sums[g + e % kChains * kCount] += weights_[kFirst + g][k / 4][e] * operand[e];
         }
       }
+      for (int chain = kCount; chain < kCount * kChains; ++chain) sums[chain % kCount] += sums[chain];
       float* partials = partials_.at<float>(column * plan.partial_stride);
       if constexpr (kShape.backward) {
         for (int g = 1; g < kCount; ++g) sums[0] += sums[g];
@@ -73,7 +77,7 @@ class FmaProduct {
 
  private:
   static constexpr int kDepth = kSliceBytes / sizeof(float), kVectors = kShape.vectors(),
-                       kSums = kShape.sums();
+                       kPlaces = kShape.sum_places();
   static_assert(kDepth % 4 == 0 && kShape.gates * kDepth == kWords, "each gate gets whole loads of four");
 
   Values<T, 4> weights_[kShape.gates][kDepth / 4];
@@ -97,7 +101,7 @@ class MmaProduct {
         stored_column_(pin(2 * lane_in_quad())),
         operands_(dynamic_shared() + slice_ * kVectors * kSliceBytes + lane_in_quad() * kPackBytes),
         partials_(dynamic_shared() + plan.partials_at + slice_ * plan.partial_slice_stride +
-                  unit_ * kSums * sizeof(float)) {}
+                  unit_ * kPlaces * sizeof(float)) {}
 
   template <size_t kWidth>
   __device__ static Pack<T, kWidth> to_operand(const std::array<float, kWidth>& values) {
@@ -130,7 +134,7 @@ class MmaProduct {
   template <int kFirst, int kCount>
   __device__ void multiply(const Plan& plan, int buffer) const {
     // Each MMA waits for the last one into the same sums, so keep as many chains as registers allow.
-    constexpr int kChains = kWords == kLightWords || kCount == 1 ? 2 : 1,
+    constexpr int kChains = kWords < kMostWords || kCount == 1 ? 2 : 1,
                   kResults = kShape.backward ? 1 : kCount;
     if (slice_ >= plan.slices) return;
     int first = 0;
@@ -167,7 +171,7 @@ class MmaProduct {
  private:
   // A chunk is the depth of one pair of MMAs: a pack from each lane of a quad.
   static constexpr int kChunks = kSliceBytes / (4 * kPackBytes), kVectors = kShape.vectors(),
-                       kSums = kShape.sums();
+                       kPlaces = kShape.sum_places();
   static_assert(kShape.gates * kChunks * 2 * 4 == kWords,
                 "each gate gets whole pairs of four-word fragments");
 

@@ -5,20 +5,14 @@
 // different warps, so that the owners' loads and stores overlap the product; otherwise threads play both.
 //
 // A block barrier separates the product from the owners' reading of its partial sums. The exchange is the
-// other synchronisation: a block barrier, the cluster's mbarriers, or a counter in L2. Another block can be
-// one exchange ahead and no more, so whatever it writes to has two copies.
+// other synchronisation: a block barrier, the cluster's mbarriers, or memory in L2. Another block can be
+// one exchange ahead and no more, so a cluster's operands have two copies.
 #pragma once
 
+#include "ops/rnn/matrix/l2_exchange.cuh"
 #include "ops/rnn/matrix/products.cuh"
 
 namespace paddle_ops::rnn {
-
-// A cooperative team's part of the scratch memory, zeroed before the launch: a counter on a line of its own,
-// then the two copies of the operands.
-constexpr int kCounterBytes = 128;
-constexpr int64_t exchange_bytes(const Plan& plan) {
-  return kCounterBytes + round_up(2 * plan.operand_bytes, kCounterBytes);
-}
 
 template <class T, class Product, int kUnitsPerThread, MatrixShape kShape>
 class TeamMatrix {
@@ -41,12 +35,12 @@ class TeamMatrix {
         is_owner_(column_ < plan.columns && unit_ < hidden),
         is_signaller_(threadIdx.x == (plan.first_owner > 0 ? 0 : blockDim.x - 1)),
         vector_bytes_(plan.columns * hidden * sizeof(typename Product::Operand)),
-        operand_offset_(pin(operand_offset())),
+        operand_offset_(pin(operand_offset(column_, 0, unit_byte()))),
         operands_(dynamic_shared()),
         partials_(dynamic_shared() + plan.partials_at + min(column_, plan.columns - 1) * plan.partial_stride +
-                  (unit_ - first_unit_) * kSums * sizeof(float)),
+                  (unit_ - first_unit_) * kPlaces * sizeof(float)),
         mbarriers_(mbarriers()),
-        exchange_(exchange + blockIdx.x / plan.blocks * exchange_bytes(plan)) {
+        l2_(plan.l2, exchange + blockIdx.x / plan.blocks * plan.l2.bytes()) {
     // Nobody writes the padding of the operands and of the slices, which must add nothing.
     for (int at = threadIdx.x * kPackBytes; at < plan.ring_at; at += blockDim.x * kPackBytes) {
       *reinterpret_cast<uint4*>(dynamic_shared() + at) = {};
@@ -78,7 +72,7 @@ class TeamMatrix {
   template <size_t kVectors>
   __device__ void send(Strategy strategy, const std::array<Units, kVectors>& vectors) {
     using Operand = Pack<typename Product::Operand, kWidth>;
-    Operand operands[kVectors];
+    std::array<Operand, kVectors> operands;
     for (int v = 0; v < kVectors; ++v) operands[v] = Product::to_operand(vectors[v]);
     const auto store_to = [&](char* buffer) {
       for (int v = 0; v < kVectors; ++v) {
@@ -110,10 +104,13 @@ class TeamMatrix {
     } else if (strategy == Strategy::Block) {
       store_to(operands_.at<char>());
       __syncthreads();
+    } else if (plan_.l2.is_polled) {
+      l2_.write_polled(exchanges_, is_owner_, column_, unit_byte(), operands);
+      __syncthreads();  // or the product's warps would load in vain all through the owners' arithmetic
     } else {
-      store_to(exchange_ + kCounterBytes + copy());
+      store_to(l2_.slot(exchanges_));
       __syncthreads();
-      if (is_signaller_) count_arrival(counter());
+      if (is_signaller_) count_arrival(l2_.counter());
     }
   }
 
@@ -121,7 +118,7 @@ class TeamMatrix {
   template <int kFirst, int kCount>
   __device__ void multiply(Strategy strategy) {
     if (strategy == Strategy::Cluster) mbarrier().wait_for_cluster(exchanges_ / 2);
-    if (strategy == Strategy::Grid) fetch_from_l2();
+    if (strategy == Strategy::Grid) fetch_from_l2<kShape.backward ? kCount : 1>();
     product_.template multiply<kFirst, kCount>(plan_, strategy == Strategy::Cluster ? copy() : 0);
     ++exchanges_;
     __syncthreads();
@@ -130,10 +127,10 @@ class TeamMatrix {
   // In an owner warp, the results of the last `multiply`, by gate.
   __device__ Sums sums() const {
     constexpr int kAtOnce = slices_at_once(kWidth);
-    std::array<float, kSums * kWidth> totals{};
+    std::array<float, kPlaces * kWidth> totals{};
     const auto slice_at = [&](int slice) {
       decltype(totals) parts;
-      for (int i = 0; i < kSums * kWidth; i += kWidth) {
+      for (int i = 0; i < kPlaces * kWidth; i += kWidth) {
         const Units values = load_values<kWidth>(partials_.at<float>(slice * plan_.partial_slice_stride) + i);
         for (int e = 0; e < kWidth; ++e) parts[i + e] = values[e];
       }
@@ -155,16 +152,20 @@ class TeamMatrix {
   }
 
  private:
-  static constexpr int kSums = kShape.sums();
+  static constexpr int kSums = kShape.sums(), kPlaces = kShape.sum_places();
 
   // Of one unit's sum among an owner's partial sums.
   __device__ static int position(int sum, int e) {
-    return (e / Product::kGroup * kSums + sum) * Product::kGroup + e % Product::kGroup;
+    return (e / Product::kGroup * kPlaces + sum) * Product::kGroup + e % Product::kGroup;
   }
 
-  __device__ int operand_offset() const {
-    const int byte = unit_ * sizeof(typename Product::Operand), slice = byte / Product::kSliceBytes;
-    return column_ * plan_.operand_stride + byte + slice * (kShape.vectors() - 1) * Product::kSliceBytes;
+  __device__ int unit_byte() const { return unit_ * sizeof(typename Product::Operand); }
+
+  // Of one byte of a vector, among the operands.
+  __device__ int operand_offset(int column, int vector, unsigned byte) const {
+    const int slice = byte / Product::kSliceBytes;
+    return column * plan_.operand_stride + byte +
+           (slice * (kShape.vectors() - 1) + vector) * Product::kSliceBytes;
   }
 
   __device__ static Mbarrier* mbarriers() {
@@ -174,12 +175,18 @@ class TeamMatrix {
 
   __device__ int copy() const { return exchanges_ % 2 * plan_.operand_bytes; }
   __device__ Mbarrier& mbarrier() const { return mbarriers_.at<Mbarrier>()[exchanges_ % 2]; }
-  __device__ unsigned* counter() const { return reinterpret_cast<unsigned*>(exchange_); }
 
+  template <int kVectors>
   __device__ void fetch_from_l2() {
-    if (is_signaller_) await_count(counter(), (exchanges_ + 1) * plan_.blocks);
+    if (plan_.l2.is_polled) {
+      l2_.poll<kVectors>(exchanges_, plan_.columns, [&](int column, int vector, int byte, uint4 pack) {
+        *operands_.at<uint4>(operand_offset(column, vector, byte)) = pack;
+      });
+      return __syncthreads();
+    }
+    if (is_signaller_) await_count(l2_.counter(), (exchanges_ + 1) * plan_.blocks);
     __syncthreads();
-    const char* source = exchange_ + kCounterBytes + copy();
+    const char* source = l2_.slot(exchanges_);
 #pragma unroll 1
     for (int at = threadIdx.x * kPackBytes; at < plan_.operand_bytes; at += blockDim.x * kPackBytes) {
       copy_async<kPackBytes>(operands_.at<char>(at), source + at);
@@ -197,7 +204,7 @@ class TeamMatrix {
   int vector_bytes_;  // that a block receives
   int operand_offset_;
   PinnedShared operands_, partials_, mbarriers_;
-  char* exchange_;
+  L2Exchange l2_;
   unsigned exchanges_ = 0;
 };
 

@@ -11,10 +11,12 @@ namespace paddle_ops::rnn {
 
 template <class T, int kUnits, MatrixShape kShape>
 class WarpMatrix {
-  static_assert(kUnits % 4 == 0 && kUnits <= kMaxWarpStrategyUnits && kWarpStrategyThreads % kUnits == 0);
+  static_assert(kUnits % 4 == 0 && kUnits <= max_warp_units(kShape.gates) &&
+                kWarpStrategyThreads % kUnits == 0);
 
  public:
-  static constexpr int kWidth = 1, kThreads = kWarpStrategyThreads, kBlocksPerSm = warp_blocks_per_sm(kUnits);
+  static constexpr int kWidth = 1, kThreads = kWarpStrategyThreads,
+                       kBlocksPerSm = warp_blocks_per_sm(kShape.gates, kUnits);
   static constexpr bool kIsTeam = false;
   using Units = std::array<float, 1>;
   using Sums = std::array<Units, kShape.sums()>;

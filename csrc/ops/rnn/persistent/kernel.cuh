@@ -12,73 +12,43 @@
 
 #include "ops/rnn/cells/cells.cuh"
 #include "ops/rnn/persistent/input_ring.cuh"
-#include "ops/rnn/recurrence.h"
+#include "ops/rnn/persistent/seat.cuh"
 
 namespace paddle_ops::rnn {
-
-// A thread's place in its team's job: one tile of the batch, in one direction.
-struct Seat {
-  Gates gates;
-  int direction, unit;
-  int64_t sequence;
-  bool taken;  // false for the threads that own nothing
-  int length, tile_steps;
-  int first_row, row_step;
-
-  __device__ Seat(const Layer& layer, Gates gates, const Plan& plan, unsigned job, int column, int own_unit)
-      : gates(gates), direction(job % layer.directions), unit(pin(own_unit)) {
-    const int64_t first = int64_t(job / layer.directions) * plan.columns;
-    sequence = first + column;
-    taken = column < plan.columns && sequence < layer.sequences.batch && unit < layer.hidden;
-    const Walk walk = taken ? Walk(layer, direction, sequence) : Walk();
-    length = walk.length, first_row = walk.first_row, row_step = walk.row_step;
-
-    // Every warp of the team finds the same count by itself.
-    tile_steps = 0;
-    for (int other = threadIdx.x % kWarpSize; other < plan.columns; other += kWarpSize) {
-      tile_steps = max(tile_steps, Walk(layer, direction, first + other).length);
-    }
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      tile_steps = max(tile_steps, __shfl_xor_sync(kAllLanes, tile_steps, distance));
-    }
-  }
-
-  __device__ bool has(int step) const { return unsigned(step) < unsigned(length); }
-  __device__ int row(int step) const { return first_row + step * row_step; }
-
-  // The thread's units at one step, in a [rows, D, blocks, H] array. One 32 by 32-bit product finds the row.
-  template <class T, class Void>
-  __device__ T* in_rows(Void* array, const Layer& layer, int step, int blocks) const {
-    const unsigned index = row(step) * layer.directions + direction;
-    return static_cast<T*>(array) + unit + uint64_t(index) * unsigned(blocks * layer.hidden);
-  }
-
-  __device__ int64_t in_states(const Layer& layer) const {
-    return state_offset(layer, direction, sequence, unit);
-  }
-};
 
 // What the loop over steps would otherwise branch on.
 struct Options {
   CellOptions cell;
   const int32_t* resets;
+  const int64_t* step_starts;
   Strategy strategy;
+
+  static constexpr Options of(const Layer& layer, const Plan& plan) {
+    return {layer.cell, layer.sequences.resets, layer.sequences.step_starts, plan.strategy};
+  }
+
+  // These get a kernel of their own, whose registers the rarer cases cannot crowd.
+  constexpr bool are_usual() const {
+    return cell.has_usual_activations() && !resets && !step_starts && strategy != Strategy::Grid;
+  }
 };
 
-// Runs `loop(options)`. The usual options each get a copy of the loop, in which they are constants.
-template <class Matrix, class Loop>
+// Runs `loop(options)`, in a copy where as many of them as possible are constants.
+template <class Matrix, bool kUsual, class Loop>
 __device__ void with_options_known(const Layer& layer, const Plan& plan, Loop loop) {
-  const CellOptions& cell = layer.cell;
-  const bool usual = cell.has_usual_activations() && !layer.sequences.resets;
-  const CellOptions known = cell.with_usual_activations();
-  if (!usual || plan.strategy == Strategy::Grid)
-    return loop(Options{cell, layer.sequences.resets, plan.strategy});
-  if (Matrix::kIsTeam && plan.strategy == Strategy::Cluster)
-    return loop(Options{known, nullptr, Strategy::Cluster});
-  loop(Options{known, nullptr, Strategy::Block});
+  const auto& [cell, resets, step_starts, strategy] = Options::of(layer, plan);
+  const bool in_cluster = Matrix::kIsTeam && strategy == Strategy::Cluster;
+  if constexpr (kUsual) {
+    if (in_cluster) return loop(Options{cell.with_usual_activations(), nullptr, nullptr, Strategy::Cluster});
+    loop(Options{cell.with_usual_activations(), nullptr, nullptr, Strategy::Block});
+  } else {
+    if (Matrix::kIsTeam && strategy == Strategy::Grid)
+      return loop(Options{cell, resets, step_starts, Strategy::Grid});
+    loop(Options{cell, resets, step_starts, in_cluster ? Strategy::Cluster : Strategy::Block});
+  }
 }
 
-template <class T, class Cell, class Matrix, class Ring>
+template <class T, class Cell, bool kUsual, class Matrix, class Ring>
 __device__ void run_tile(const ForwardRecurrence& params, const Plan& plan, const Seat& seat, Matrix& matrix,
                          Ring& ring) {
   using Units = typename Matrix::Units;
@@ -88,31 +58,34 @@ __device__ void run_tile(const ForwardRecurrence& params, const Plan& plan, cons
   const Layer& layer = params.layer;
 
   // A step's flag says whether the state is reset after it.
-  const auto prefetch = [&](int step, const int32_t* resets) {
-    const T* row = seat.in_rows<const T>(params.projected, layer, step, params.projected_gates);
+  const auto prefetch = [&](int step, const Options& options) {
+    const T* row = seat.in_row<const T>(params.projected, layer, seat.row(step, options.step_starts),
+                                        params.projected_gates);
     for (int gate = 0; gate < kGates; ++gate) ring.fetch(gate, row + seat.gates.offset(gate), seat.has(step));
-    if (resets) ring.fetch_flag(resets + seat.row(step + 1), seat.has(step + 1));
+    if (options.resets) ring.fetch_flag(options.resets + seat.row(step + 1, nullptr), seat.has(step + 1));
     ring.turn();
   };
 #pragma unroll 1
   for (int step = 0; step < Ring::kStages - 1 && matrix.in_owner_warp(); ++step)
-    prefetch(step, layer.sequences.resets);
+    prefetch(step, Options::of(layer, plan));
 
-  Units state{};
+  States<Cell, Units> states{};
   Slots<Cell, Units> biases{};  // the Matrix adds those of its own sums
   if (seat.taken) {
     biases = load_biases<Cell, T, kWidth>(layer, seat.direction, seat.unit);
     matrix.set_biases(
         array_of<0, kGates>([&](int gate) { return biases[Cell::shape().recurrent_sum(gate)]; }));
-    const bool is_reset = layer.sequences.resets && seat.has(0) && layer.sequences.resets[seat.row(0)];
-    state = zero_if(is_reset, load_state<T, kWidth>(layer, layer.initial_state, seat.in_states(layer)));
+    const bool is_reset =
+        layer.sequences.resets && seat.has(0) && layer.sequences.resets[seat.row(0, nullptr)];
+    states = zero_if(is_reset, seat.load_states<T, Cell, kWidth>(layer, params.window.carry_at_first(),
+                                                                 layer.initial_states));
   }
   matrix.load(seat.gates, static_cast<const T*>(layer.parameters[seat.direction].weight_hh));
 
-  with_options_known<Matrix>(layer, plan, [&](const Options options) {
-    const auto& [cell, resets, strategy] = options;
+  with_options_known<Matrix, kUsual>(layer, plan, [&](const Options options) {
+    const auto& [cell, resets, step_starts, strategy] = options;
     Slots<Cell, Units> slots{};
-    Units next{};
+    Units output{};
     const auto open_gates = [&](const typename Matrix::Sums& sums) {
 #pragma unroll
       for (int gate = 0; gate < kJoint; ++gate) slots[gate] = ring.read(gate) + sums[gate];
@@ -120,24 +93,25 @@ __device__ void run_tile(const ForwardRecurrence& params, const Plan& plan, cons
     };
     // A step's results are stored during the next one, while its state is on its way to the team.
     const auto finish = [&](int step) {
-      store_if(seat.has(step), seat.in_rows<T>(params.output, layer, step, 1), narrow<T>(next));
+      const int row = seat.row(step, options.step_starts);
+      store_if(seat.has(step), seat.in_row<T>(params.output, layer, row, 1), narrow<T>(output));
       store_slots_if(seat.has(step) && params.gates, seat.gates,
-                     seat.in_rows<T>(params.gates, layer, step, kSlots), slots);
+                     seat.in_row<T>(params.gates, layer, row, kSlots), slots);
     };
 
 #pragma unroll 1
     for (int step = 0; step < seat.tile_steps; ++step) {
-      matrix.send(strategy, std::array<Units, 1>{state});
+      matrix.send(strategy, std::array<Units, 1>{states[0]});
       if (matrix.in_owner_warp()) {
         finish(step - 1);
-        prefetch(step + Ring::kStages - 1, resets);
+        prefetch(step + Ring::kStages - 1, options);
         ring.await();
       }
-      slots = {}, next = {};  // frees their registers for the product
+      slots = {}, output = {};  // frees their registers for the product
       matrix.template multiply<0, kDirect>(strategy);
       if constexpr (Cell::shape().exchanges() == 2) {
         if (matrix.in_owner_warp()) open_gates(matrix.sums());
-        matrix.send(strategy, std::array<Units, 1>{Cell::operand(slots, state)});
+        matrix.send(strategy, std::array<Units, 1>{Cell::operand(slots, states[0])});
         matrix.template multiply<kDirect, kGates - kDirect>(strategy);
       }
       if (!matrix.in_owner_warp()) continue;
@@ -149,15 +123,16 @@ __device__ void run_tile(const ForwardRecurrence& params, const Plan& plan, cons
         slots[Cell::shape().recurrent_sum(gate)] = sums[gate];
         slots[gate] = ring.read(gate) + biases[gate];
       }
-      next = Cell::close(cell, slots, state);
-      state = choose(seat.has(step), zero_if(resets && ring.flag(), next), state);
+      const auto next = Cell::close(cell, slots, states);
+      output = next[0];
+      states = choose(seat.has(step), zero_if(resets && ring.flag(), next), states);
     }
     finish(seat.tile_steps - 1);
   });
-  if (seat.taken) store_state<T>(layer, params.final_state, seat.in_states(layer), state);
+  if (seat.taken) seat.store_states<T>(layer, params.window.carry_at_end(layer), params.final_states, states);
 }
 
-template <class T, class Cell, class Matrix, class Ring>
+template <class T, class Cell, bool kUsual, class Matrix, class Ring>
 __device__ void run_tile(const BackwardRecurrence& params, const Plan& plan, const Seat& seat, Matrix& matrix,
                          Ring& ring) {
   using Units = typename Matrix::Units;
@@ -167,30 +142,36 @@ __device__ void run_tile(const BackwardRecurrence& params, const Plan& plan, con
   const Layer& layer = params.layer;
   const T* initial_state = static_cast<const T*>(layer.initial_operand) + seat.in_states(layer);
 
-  const auto prefetch = [&](int step, const int32_t* resets) {
+  const auto prefetch = [&](int step, const Options& options) {
     const bool live = seat.has(step);
-    const T* row = seat.in_rows<const T>(params.gates, layer, step, kSlots);
+    const int row = seat.row(step, options.step_starts);
+    const T* saved = seat.in_row<const T>(params.gates, layer, row, kSlots);
     for (int slot = 0; slot < Cell::kSlotsReadBack; ++slot)
-      ring.fetch(slot, row + seat.gates.offset(slot), live);
-    const T* earlier_output = seat.in_rows<const T>(params.output, layer, step - 1, 1);
-    ring.fetch(kPrevious, step == 0 ? initial_state : earlier_output,
-               live & (step > 0 | layer.initial_state != nullptr));
-    ring.fetch(kGradOutput, seat.in_rows<const T>(params.grad_output, layer, step, 1),
+      ring.fetch(slot, saved + seat.gates.offset(slot), live);
+    const bool is_first = params.window.first + step == 0;
+    const T* earlier_output = seat.in_row<const T>(
+        params.output, layer, seat.row(step - 1, options.step_starts, live & !is_first), 1);
+    ring.fetch(kPrevious, is_first ? initial_state : earlier_output,
+               live & (!is_first | layer.initial_operand != nullptr));
+    ring.fetch(kGradOutput, seat.in_row<const T>(params.grad_output, layer, row, 1),
                live & params.grad_output != nullptr);
-    if (resets) ring.fetch_flag(resets + seat.row(step), live);
+    if (options.resets) ring.fetch_flag(options.resets + row, live);
     ring.turn();
   };
 #pragma unroll 1
   for (int ahead = 1; ahead <= Ring::kStages && matrix.in_owner_warp(); ++ahead) {
-    prefetch(seat.tile_steps - ahead, layer.sequences.resets);
+    prefetch(seat.tile_steps - ahead, Options::of(layer, plan));
   }
 
-  Units grad{};
-  if (seat.taken) grad = load_state<T, Matrix::kWidth>(layer, params.grad_final_state, seat.in_states(layer));
+  States<Cell, Units> grad_states{};
+  if (seat.taken) {
+    grad_states = seat.load_states<T, Cell, Matrix::kWidth>(layer, params.window.carry_at_end(layer),
+                                                            params.grad_final_states);
+  }
   matrix.load(seat.gates, static_cast<const T*>(layer.parameters[seat.direction].weight_hh));
 
-  with_options_known<Matrix>(layer, plan, [&](const Options options) {
-    const auto& [cell, resets, strategy] = options;
+  with_options_known<Matrix, kUsual>(layer, plan, [&](const Options options) {
+    const auto& [cell, resets, step_starts, strategy] = options;
 #pragma unroll 1
     for (int step = seat.tile_steps - 1; step >= 0; --step) {
       const bool live = seat.has(step);
@@ -208,7 +189,9 @@ __device__ void run_tile(const BackwardRecurrence& params, const Plan& plan, con
         previous = zero_if(was_reset, ring.read(kPrevious));
 #pragma unroll
         for (int slot = 0; slot < Cell::kSlotsReadBack; ++slot) saved[slot] = ring.read(slot);
-        grads = {cell, grad + ring.read(kGradOutput), saved, previous};
+        auto incoming = grad_states;
+        incoming[0] = incoming[0] + ring.read(kGradOutput);
+        grads = {cell, incoming, saved, previous};
       }
       if constexpr (Cell::shape().exchanges() == 2) {
         matrix.send(strategy, array_of<kDirect, kGates>(recurrent_gradient));
@@ -218,22 +201,23 @@ __device__ void run_tile(const BackwardRecurrence& params, const Plan& plan, con
       matrix.send(strategy, array_of<0, kDirect>(recurrent_gradient));
 
       if (matrix.in_owner_warp()) {
-        store_if(live, seat.in_rows<T>(params.previous_states, layer, step, 1), narrow<T>(previous));
-        store_slots_if(live, seat.gates, seat.in_rows<T>(params.grad_gates, layer, step, kSlots),
-                       grads.slots);
-        prefetch(step - Ring::kStages, resets);
+        const int row = seat.row(step, step_starts);
+        if constexpr (!Cell::shape().has_spare_slot())
+          store_if(live, seat.in_row<T>(params.previous_states, layer, row, 1), narrow<T>(previous));
+        store_slots_if(live, seat.gates, seat.in_row<T>(params.grad_gates, layer, row, kSlots), grads.slots);
+        prefetch(step - Ring::kStages, options);
       }
       matrix.template multiply<0, kDirect>(strategy);
-      if (matrix.in_owner_warp())
-        grad = choose(live, zero_if(was_reset, grads.state + matrix.sums()[0]), grad);
+      if (!matrix.in_owner_warp()) continue;
+      grads.states[0] = grads.states[0] + matrix.sums()[0];
+      grad_states = choose(live, zero_if(was_reset, grads.states), grad_states);
     }
   });
-  if (seat.taken && params.grad_initial_state) {
-    store_state<T>(layer, params.grad_initial_state, seat.in_states(layer), grad);
-  }
+  if (seat.taken)
+    seat.store_states<T>(layer, params.window.carry_at_first(), params.grad_initial_states, grad_states);
 }
 
-template <class T, class Cell, class Matrix, class Recurrence>
+template <class T, class Cell, class Matrix, bool kUsual, class Recurrence>
 __global__ void __launch_bounds__(Matrix::kThreads, Matrix::kBlocksPerSm)
     persistent(PADDLE_OPS_GRID_CONSTANT Recurrence params, PADDLE_OPS_GRID_CONSTANT Plan plan,
                unsigned first_job, char* exchange) {
@@ -245,9 +229,9 @@ __global__ void __launch_bounds__(Matrix::kThreads, Matrix::kBlocksPerSm)
                                            matrix.in_owner_warp() ? matrix.owner() : 0);
   await_previous_kernel();
 
-  const Seat seat(layer, gates_of<Cell>(layer), plan, first_job + blockIdx.x / plan.blocks, matrix.column(),
-                  matrix.unit());
-  run_tile<T, Cell>(params, plan, seat, matrix, ring);
+  const Seat seat(layer, params.window, gates_of<Cell>(layer), plan, first_job + blockIdx.x / plan.blocks,
+                  matrix.column(), matrix.unit());
+  run_tile<T, Cell, kUsual>(params, plan, seat, matrix, ring);
 }
 
 }  // namespace paddle_ops::rnn

@@ -10,10 +10,10 @@ namespace paddle_ops::rnn {
 
 inline const char* persistent_name(Strategy strategy, bool backward) {
   switch (strategy) {
-    case Strategy::Warp: return backward ? "gru_grad_persistent_warp" : "gru_persistent_warp";
-    case Strategy::Block: return backward ? "gru_grad_persistent_block" : "gru_persistent_block";
-    case Strategy::Cluster: return backward ? "gru_grad_persistent_cluster" : "gru_persistent_cluster";
-    default: return backward ? "gru_grad_persistent_grid" : "gru_persistent_grid";
+    case Strategy::Warp: return backward ? "grad_persistent_warp" : "persistent_warp";
+    case Strategy::Block: return backward ? "grad_persistent_block" : "persistent_block";
+    case Strategy::Cluster: return backward ? "grad_persistent_cluster" : "persistent_cluster";
+    default: return backward ? "grad_persistent_grid" : "persistent_grid";
   }
 }
 
@@ -22,19 +22,18 @@ template <class T, MatrixShape kShape, class Body>
 void with_matrix(const Plan& plan, Body&& body) {
   constexpr bool kFloat = std::is_same_v<T, float>;
   if (plan.strategy == Strategy::Warp) {
-    return with_constant<kFloat ? 4 : 8, 8, 16, 32, 64>(
+    return with_constant<kFloat ? 4 : 8, 8, 16, 32, max_warp_units(kShape.gates)>(
         plan.units, [&]<int kUnits>() { body.template operator()<WarpMatrix<T, kUnits, kShape>>(); });
   }
-  with_constant<kLightWords, kHeavyWords>(plan.words, [&]<int kWords>() {
-    if (plan.tensor_cores) {
-      with_constant<2, 4>(plan.width, [&]<int kWidth>() {
-        body.template operator()<TeamMatrix<T, MmaProduct<T, kWords, kShape>, kWidth, kShape>>();
+  with_constant<light_words(kShape.gates), heavy_words(kShape.gates)>(plan.words, [&]<int kWords>() {
+    with_constant<false, true>(plan.tensor_cores, [&]<bool kTensorCores>() {
+      using Product =
+          std::conditional_t<kTensorCores, MmaProduct<T, kWords, kShape>, FmaProduct<T, kWords, kShape>>;
+      constexpr int kWidest = widest_owner(kShape.gates, kWords, kTensorCores, kFloat);
+      with_constant<narrowest_owner(kTensorCores), kWidest>(plan.width, [&]<int kWidth>() {
+        body.template operator()<TeamMatrix<T, Product, kWidth, kShape>>();
       });
-    } else {
-      with_constant<1, kFloat ? 4 : 1>(plan.width, [&]<int kWidth>() {
-        body.template operator()<TeamMatrix<T, FmaProduct<T, kWords, kShape>, kWidth, kShape>>();
-      });
-    }
+    });
   });
 }
 
@@ -43,21 +42,23 @@ void run_persistent(Context& context, const Recurrence& params, const Plan& plan
   using T = std::conditional_t<kType == DType::Float16, half,
                                std::conditional_t<kType == DType::BFloat16, bfloat16, float>>;
   constexpr bool kBackward = std::is_same_v<Recurrence, BackwardRecurrence>;
-  char* exchange = nullptr;
-  if (plan.strategy == Strategy::Grid) {
-    const size_t bytes = plan.jobs * exchange_bytes(plan);
-    exchange = static_cast<char*>(context.scratch(bytes));
-    fill_bytes(context, exchange, bytes, 0);
-  }
+  const std::string name = kernel_name(params.layer, persistent_name(plan.strategy, kBackward));
+  const size_t exchange_bytes = plan.shape.grid / plan.blocks * plan.l2.bytes();
+  char* exchange = exchange_bytes ? static_cast<char*>(context.scratch(exchange_bytes)) : nullptr;
   LaunchShape shape = plan.shape;
-  // A lone block or cluster that starts while the kernel before it still runs takes no SM that it needs.
-  shape.starts_early = plan.shape.grid == plan.shape.cluster;
+  // A lone block or cluster that starts while the kernel before it still runs takes no SM that it needs. In a
+  // stack it would take another layer's.
+  shape.starts_early = plan.shape.grid == plan.shape.cluster && !params.window.carry;
   with_cell(params.layer.cell, [&]<class Cell>() {
     with_matrix<T, MatrixShape{Cell::shape().gates, kBackward}>(plan, [&]<class Matrix>() {
+      const auto kernel = Options::of(params.layer, plan).are_usual()
+                              ? persistent<T, Cell, Matrix, true, Recurrence>
+                              : persistent<T, Cell, Matrix, false, Recurrence>;
       for (int64_t job = 0; job < plan.jobs; job += shape.grid / plan.blocks) {
         shape.grid = std::min(shape.grid, (plan.jobs - job) * plan.blocks);
-        launch(context, persistent_name(plan.strategy, kBackward), persistent<T, Cell, Matrix, Recurrence>,
-               shape, params, plan, job, exchange + job * exchange_bytes(plan));
+        if (exchange)
+          fill_bytes(context, exchange, exchange_bytes, plan.l2.is_polled ? uint8_t(kUnwritten) : 0);
+        launch(context, name.c_str(), kernel, shape, params, plan, job, exchange);
       }
     });
   });

@@ -1,6 +1,6 @@
-// One step of a few sequences, for GRUCell and streaming. A block owns one unit of up to kDotRows sequences:
-// one warp takes the input's dot products and the other the state's, and they meet at one barrier. Any
-// sizes, but every few sequences read the weights again.
+// One step of a few sequences, for the cell modules and streaming. A block owns one unit of up to kDotRows
+// sequences: one warp takes the input's dot products and the other the state's, and they meet at one barrier.
+// Any sizes, but every few sequences read the weights again.
 #include "device/reduce.cuh"
 #include "ops/rnn/step/finish.cuh"
 
@@ -12,7 +12,7 @@ constexpr int kThreads = 2 * kWarpSize;
 template <class T, class Cell, int kRows, int kWidth, Pass kPass>
 __global__ void __launch_bounds__(kThreads) dot_step(PADDLE_OPS_GRID_CONSTANT StepParams step) {
   constexpr CellShape kShape = Cell::shape();
-  constexpr int kGates = kPass == Pass::Operand ? Cell::kOperandGates : kShape.gates;
+  constexpr int kGates = kPass == Pass::Operand ? kShape.operand_gates : kShape.gates;
   using Real = Accumulator<T>;
   const Layer& layer = step.layer;
   const int64_t batch = layer.sequences.batch,
@@ -89,7 +89,8 @@ void run_dot_step(Context& context, const ForwardParams& params) {
         with_constant<1, kDotRows>(rows, [&]<int kRows>() {
           constexpr Pass kFirstPass = Cell::shape().exchanges() == 2 ? Pass::Operand : Pass::Results;
           with_constant<kFirstPass, Pass::Results>(step.pass, [&]<Pass kPass>() {
-            launch(context, "gru_single_step", dot_step<T, Cell, kRows, kWidth, kPass>, shape, step);
+            launch(context, kernel_name(layer, "single_step").c_str(),
+                   dot_step<T, Cell, kRows, kWidth, kPass>, shape, step);
           });
         });
       });

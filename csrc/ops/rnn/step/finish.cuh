@@ -14,6 +14,7 @@ struct StepParams : ForwardParams {
   Pass pass;
   int padded_hidden;  // of the saved gates, whose padding must be zero
   void* operands;     // [D, batch, H], or null without an initial state
+  void* carry;        // between the steps of a cell with more states than its output
   int time = 0;
   int previous_time = -1;  // whose output is the state, or -1 for the initial state
   bool is_last = true;
@@ -28,7 +29,7 @@ template <class Run>
 void for_each_pass(Context& context, const ForwardParams& params, Run run) {
   const Layer& layer = params.layer;
   StepParams step = first_step(params);
-  if (layer.cell.shape().exchanges() == 2 && layer.initial_state) {
+  if (layer.cell.shape().exchanges() == 2 && layer.initial_operand) {
     step.operands =
         context.scratch(layer.directions * layer.sequences.batch * layer.hidden * size_of(layer.dtype));
     step.pass = Pass::Operand;
@@ -59,8 +60,8 @@ class StepUnits {
   using Sums = Slots<Cell, Units>;  // without the biases
 
   struct Before {
-    Pack<T, kWidth> state;
-    Units wide_state;  // in its place, if the layer's states are wide
+    Pack<T, kWidth> output;
+    States<Cell, Units> states;  // the first stands in for the output if the layer's states are wide
     StepFlags flags;
   };
 
@@ -77,18 +78,23 @@ class StepUnits {
   __device__ Before load(int64_t sequence) const {
     const Layer& layer = step_.layer;
     const int64_t back = (step_.previous_time - step_.time) * layer.sequences.step_rows * layer.directions;
-    const T* state = step_.previous_time < 0 ? in_states(static_cast<const T*>(layer.initial_state), sequence)
-                                             : static_cast<const T*>(step_.output) +
-                                                   (block(sequence) + back) * layer.hidden + unit_;
+    const bool is_first = step_.previous_time < 0;
+    const T* output =
+        is_first ? in_states(static_cast<const T*>(layer.initial_operand), sequence)
+                 : static_cast<const T*>(step_.output) + (block(sequence) + back) * layer.hidden + unit_;
     Before before{{}, {}, {step_, sequence}};
-    if (!exists_ || sequence >= layer.sequences.batch || (step_.previous_time < 0 && !layer.initial_state))
-      return before;
+    if (!exists_ || sequence >= layer.sequences.batch || (is_first && !layer.initial_operand)) return before;
     if (has_wide_states<T>(layer)) {
-      const void* states = step_.previous_time < 0 ? layer.initial_state : step_.final_state;
-      before.wide_state =
-          load_values<kWidth>(in_states(static_cast<const Accumulator<T>*>(states), sequence));
+      const void* states = is_first ? layer.initial_states[0] : step_.final_states[0];
+      before.states[0] = load_values<kWidth>(in_states(static_cast<const Accumulator<T>*>(states), sequence));
     } else {
-      before.state = load_pack<kWidth>(state);
+      before.output = load_pack<kWidth>(output);
+    }
+#pragma unroll
+    for (int state = 1; state < kStates; ++state) {
+      before.states[state] =
+          is_first ? load_state<T, kWidth>(layer, layer.initial_states[state], state_at(sequence))
+                   : load_values<kWidth>(in_carry<T>(layer, step_.carry, state, state_at(sequence)));
     }
     return before;
   }
@@ -99,24 +105,35 @@ class StepUnits {
     const Layer& layer = step_.layer;
     const bool in_batch = sequence < layer.sequences.batch, writes = in_batch && exists_;
     const bool wide = has_wide_states<T>(layer);
-    const Units state = zero_if(before.flags.reset, choose(wide, before.wide_state, widen(before.state)));
+    States<Cell, Units> states = before.states;
+    states[0] = choose(wide, states[0], widen(before.output));
+    states = zero_if(before.flags.reset, states);
 #pragma unroll
     for (int sum = 0; sum < Cell::shape().sums(); ++sum) slots[sum] = slots[sum] + biases_[sum];
     Cell::open(options, slots);
-    if (Cell::shape().exchanges() == 2 && step_.pass == Pass::Operand) {
-      return store_values_if(writes, in_states(static_cast<T*>(step_.operands), sequence),
-                             Cell::operand(slots, state));
+    if constexpr (Cell::shape().exchanges() == 2) {
+      if (step_.pass == Pass::Operand)
+        return store_values_if(writes, in_states(static_cast<T*>(step_.operands), sequence),
+                               Cell::operand(slots, states[0]));
     }
 
-    const Units next = Cell::close(options, slots, state);
+    const auto next = Cell::close(options, slots, states);
     store_values_if(writes, static_cast<T*>(step_.output) + block(sequence) * layer.hidden + unit_,
-                    zero_if(!before.flags.live, next));
-    // A wide final state also carries the state from step to step, which the output would round.
-    const Units carried = choose(before.flags.live, next, state);
-    if constexpr (kMayHaveWideStates<T>)
-      store_values_if(writes && wide, in_states(static_cast<float*>(step_.final_state), sequence), carried);
-    store_values_if(writes && !wide && step_.is_last, in_states(static_cast<T*>(step_.final_state), sequence),
-                    carried);
+                    zero_if(!before.flags.live, next[0]));
+    const auto carried = choose(before.flags.live, next, states);
+#pragma unroll
+    for (int state = 0; state < kStates; ++state) {
+      // A wide final state also carries the first state from step to step, which the output would round.
+      void* final_state = step_.final_states[state];
+      if constexpr (kMayHaveWideStates<T>)
+        store_values_if(writes && wide && (state == 0 || step_.is_last),
+                        in_states(static_cast<float*>(final_state), sequence), carried[state]);
+      store_values_if(writes && !wide && step_.is_last, in_states(static_cast<T*>(final_state), sequence),
+                      carried[state]);
+      if (state > 0)
+        store_values_if(writes && !step_.is_last, in_carry<T>(layer, step_.carry, state, state_at(sequence)),
+                        carried[state]);
+    }
     if (!step_.gates) return;
     for (Units& slot : slots) slot = zero_if(!exists_, slot);
     store_slots_if(
@@ -126,12 +143,16 @@ class StepUnits {
   }
 
  private:
+  static constexpr int kStates = Cell::shape().states;
+
   // Among the [rows, D] blocks of the output or of the gates.
   __device__ int64_t block(int64_t sequence) const { return first_block_ + sequence * blocks_apart_; }
 
+  __device__ int64_t state_at(int64_t sequence) const { return first_state_ + sequence * step_.layer.hidden; }
+
   template <class Element>
   __device__ Element* in_states(Element* states, int64_t sequence) const {
-    return states + first_state_ + sequence * step_.layer.hidden;
+    return states + state_at(sequence);
   }
 
   const StepParams& step_;
@@ -148,10 +169,10 @@ template <class T, class Cell, int kWidth, int kSequences, int kUnits, int kPart
 __device__ void finish_tile(const StepParams& step, const Accumulator<T>* tile, int direction,
                             int64_t first_sequence, int first_unit) {
   constexpr int kAcross = kUnits / kWidth, kDown = kThreads / kAcross,
-                kAtOnce = std::min(kWidth > 1 ? 2 : 4, kSequences / kDown);
+                kAtOnce = kSequences % kDown ? 1 : std::min(kWidth > 1 ? 2 : 4, kSequences / kDown);
   constexpr int kSums = Cell::shape().sums();
-  static_assert(kThreads % kAcross == 0 && kSequences % (kAtOnce * kDown) == 0,
-                "threads cover the tile evenly");
+  static_assert(kThreads % kAcross == 0 && (kAtOnce == 1 || kSequences % (kAtOnce * kDown) == 0),
+                "no thread reads past the tile");
   using Units = StepUnits<T, Cell, kWidth>;
   const int unit = threadIdx.x % kAcross * kWidth;
   const Units units(step, direction, first_unit + unit);

@@ -77,7 +77,9 @@ class TileProduct {
       filling = filling == (kStages - 1) * kStageBytes ? 0 : filling + kStageBytes;
       if (k < (kStages - 1) * kDepth) continue;
       if (to_joint) multiply<0, kJoint>(filling);
-      if (to_others) multiply<kJoint, kGates - kJoint>(filling);
+      if constexpr (kJoint < kGates) {
+        if (to_others) multiply<kJoint, kGates - kJoint>(filling);
+      }
     }
     __syncthreads();
   }
@@ -195,9 +197,11 @@ __global__ void __launch_bounds__(step_tile(kLarge).threads(), sizeof(T) == 8 ? 
   enum Term { kOperand, kState, kInput };
   constexpr bool kAllDirect = kShape.exchanges() == 1;
   const bool has_operand = !kAllDirect && step.pass == Pass::Results;
-  WarpSums<T> recurrent[kShape.sums() - kShape.gates] = {};  // of the gates that are not joint
+  constexpr int kApart =
+      kShape.sums() - kShape.gates;  // gates whose product with the state is a sum of its own
+  WarpSums<T> recurrent[std::max(kApart, 1)] = {};
 #pragma unroll 1
-  for (int term = !layer.initial_state ? kInput : has_operand ? kOperand : kState; term <= kInput; ++term) {
+  for (int term = !layer.initial_operand ? kInput : has_operand ? kOperand : kState; term <= kInput; ++term) {
     const T* states = static_cast<const T*>(term == kState ? layer.initial_operand : step.operands) +
                       state_offset(layer, direction, 0, 0);
     product.add(layer, term == kInput ? static_cast<const T*>(layer.input) : states, first_sequence,
@@ -213,8 +217,10 @@ __global__ void __launch_bounds__(step_tile(kLarge).threads(), sizeof(T) == 8 ? 
         sum = was_reset ? 0 : sum;
       }
     }
-    memcpy(recurrent, product.sums[kShape.joint_gates], sizeof(recurrent));
-    memset(product.sums[kShape.joint_gates], 0, sizeof(recurrent));
+    if constexpr (kApart > 0) {
+      memcpy(recurrent, product.sums[kShape.joint_gates], sizeof(recurrent));
+      memset(product.sums[kShape.joint_gates], 0, sizeof(recurrent));
+    }
   }
 
   Real* tile = reinterpret_cast<Real*>(dynamic_shared());
@@ -249,7 +255,7 @@ void run_tiled_step(Context& context, const ForwardParams& params, bool large) {
           constexpr StepTile kTile = step_tile(kLarge);
           const int64_t tiles = ceil_div(layer.sequences.batch, kTile.sequences()) *
                                 ceil_div(step.padded_hidden, kTile.units());
-          launch(context, "gru_tiled_step", tiled_step<T, Cell, kTensorCores, kLarge>,
+          launch(context, kernel_name(layer, "tiled_step").c_str(), tiled_step<T, Cell, kTensorCores, kLarge>,
                  {.grid = tiles * layer.directions,
                   .block = kTile.threads(),
                   .shared_bytes = kTile.shared_bytes(Cell::shape(), layer.dtype)},

@@ -8,9 +8,11 @@
 namespace paddle_ops::rnn {
 namespace {
 
-// The warps beyond the pipeline's only help to finish, which would otherwise take a third of the time.
-constexpr int kUnits = kWgmmaStepUnits, kThreads = 512, kStride = sums_stride(kUnits);
-constexpr int stages(int groups) { return groups == 1 ? 6 : 4; }
+constexpr int kUnits = kWgmmaStepUnits, kStride = sums_stride(kUnits);
+// The warps beyond the pipeline's only help to finish, which would otherwise take a third of the time. With
+// 512 threads each has 128 registers, which the sums of four gates would fill.
+constexpr int threads(int gates) { return gates < 4 ? 512 : 384; }
+constexpr int stages(int groups, int gates) { return groups == 2 ? 4 : gates < 4 ? 6 : 5; }
 constexpr int sum_bytes(int groups) { return groups * kBoxRows * kStride * sizeof(float); }
 
 // vectors[time] @ weight^T.
@@ -20,17 +22,18 @@ struct Term {
 };
 
 template <class T, class Cell, int kGroups>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(threads(Cell::shape().gates), 1)
     wgmma_step(PADDLE_OPS_GRID_CONSTANT StepParams step, PADDLE_OPS_GRID_CONSTANT Term state,
                PADDLE_OPS_GRID_CONSTANT Term input, int direction) {
   constexpr CellShape kShape = Cell::shape();
-  static_assert(kShape.gates * sum_bytes(kGroups) <= stages(kGroups) * (kGroups + kShape.gates) * kBoxBytes,
+  static_assert(kShape.gates * sum_bytes(kGroups) <=
+                    stages(kGroups, kShape.gates) * (kGroups + kShape.gates) * kBoxBytes,
                 "the gates' sums fit over the stages");
   using Pipeline = TilePipeline<T, kGroups, kShape.gates>;
   constexpr int kSequences = kGroups * kBoxRows, kTiles = kUnits / 8;
   const unsigned across = ceil_div(step.layer.hidden, kUnits);
   const int first_unit = blockIdx.x % across * kUnits, first_sequence = blockIdx.x / across * kSequences;
-  Pipeline pipeline(stages(kGroups));
+  Pipeline pipeline(stages(kGroups, kShape.gates));
   if (pipeline.is_producer()) {
     for (const CUtensorMap* map : {&state.weight, &input.vectors, &input.weight}) prefetch_map(*map);
     if (state.depth > 0) prefetch_map(state.vectors);
@@ -61,6 +64,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     const bool was_reset[] = {StepFlags(step, first_sequence + pipeline.first_row()).reset,
                               StepFlags(step, first_sequence + pipeline.first_row() + 8).reset};
     if (state.depth > 0) pipeline.multiply(sums, ceil_div(state.depth, Pipeline::kDepth));
+#pragma unroll
     for (auto& four : sums) {
       for (int i = 0; i < 4; ++i) four[i] = was_reset[i / 2] ? 0 : four[i];
     }
@@ -77,8 +81,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     for (int gate = 0; gate < kShape.gates; ++gate) stage(gate, gate);
   }
   __syncthreads();
-  finish_tile<T, Cell, 4, kSequences, kUnits, 1, kThreads>(step, staged, direction, first_sequence,
-                                                           first_unit);
+  finish_tile<T, Cell, 4, kSequences, kUnits, 1, threads(kShape.gates)>(step, staged, direction,
+                                                                        first_sequence, first_unit);
 }
 
 }  // namespace
@@ -99,16 +103,18 @@ void run_wgmma_steps(Context& context, const ForwardParams& params) {
     return make_tensor_map({data, depth, hidden, depth, cell.gates, hidden * depth}, layer.dtype);
   };
   const LaunchShape shape{.grid = ceil_div(all.batch, sequences) * ceil_div(hidden, kUnits),
-                          .block = kThreads,
-                          .shared_bytes = pipeline_bytes(groups + cell.gates, stages(groups)) +
+                          .block = threads(cell.gates),
+                          .shared_bytes = pipeline_bytes(groups + cell.gates, stages(groups, cell.gates)) +
                                           (cell.sums() - cell.gates) * sum_bytes(groups)};
+  const std::string name = kernel_name(layer, "wgmma_step");
+  void* carry = cell.states > 1 && all.steps > 1 ? allocate_carry(context, layer) : nullptr;
 
   for (int d = 0; d < layer.directions; ++d) {
     const Parameters<const void*>& parameters = layer.parameters[d];
     Term input{map_rows(layer.input, layer.input_size, layer.input_size),
                map_weight(parameters.weight_ih, layer.input_size), 0, int(layer.input_size)};
     Term state{.weight = map_weight(parameters.weight_hh, hidden)};
-    if (layer.initial_state) {
+    if (layer.initial_operand) {
       const void* initial = advance(layer.initial_operand, layer.dtype, d * all.batch * hidden);
       state.vectors = make_tensor_map({initial, hidden, all.batch, hidden}, layer.dtype, sequences);
       state.depth = hidden;
@@ -116,13 +122,14 @@ void run_wgmma_steps(Context& context, const ForwardParams& params) {
     const CUtensorMap outputs =
         map_rows(advance(params.output, layer.dtype, d * hidden), hidden, layer.directions * hidden);
     StepParams step = first_step(params);
+    step.carry = carry;
     for (int index = 0; index != all.steps; ++index) {
       step.time = input.time = d == 1 || layer.reverse ? all.steps - 1 - index : index;
       step.is_last = index == all.steps - 1;
       with_type_and_cell(layer, [&]<class T, class Cell>() {
         with_constant<1, 2>(groups, [&]<int kGroups>() {
           if constexpr (sizeof(T) <= 4 && Cell::shape().exchanges() == 1)
-            launch(context, "gru_wgmma_step", wgmma_step<T, Cell, kGroups>, shape, step, state, input, d);
+            launch(context, name.c_str(), wgmma_step<T, Cell, kGroups>, shape, step, state, input, d);
         });
       });
       step.previous_time = step.time;

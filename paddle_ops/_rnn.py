@@ -1,13 +1,18 @@
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from paddle_ops import _reference
+from paddle_ops import _reference_rnn
 from paddle_ops._routing import own_operators
 from paddle_ops._stock import scripted_as
+from paddle_ops._torch_internals import hide_from_fake_kernel
 
 Lengths = Tensor | Sequence[int]
+
+hide_from_fake_kernel(torch.ops.paddle_ops._rnn_forward.default, "batch_sizes")
+hide_from_fake_kernel(torch.ops.paddle_ops._rnn_backward.default, "batch_sizes")
 
 
 def as_lengths(lengths: Lengths | None) -> Tensor | None:
@@ -16,7 +21,16 @@ def as_lengths(lengths: Lengths | None) -> Tensor | None:
     return lengths  # type: ignore[return-value]
 
 
-@scripted_as(_reference.gru)
+def as_states(op: str, hx: object) -> Sequence[Any]:
+    """An LSTM's two, or two Nones."""
+    if hx is None:
+        return None, None
+    if not isinstance(hx, (tuple, list, Tensor)) or len(hx) != 2:
+        raise TypeError(f"{op}: hx must be a pair (h, c) or None")
+    return hx[0], hx[1]
+
+
+@scripted_as(_reference_rnn.gru)
 def gru(
     input: Tensor,
     hx: Tensor | None,
@@ -51,6 +65,36 @@ def gru(
     return own_operators(input, hx, *parameters).gru(
         input, hx, *parameters, as_lengths(lengths), resets, *options
     )
+
+
+@scripted_as(_reference_rnn.lstm)
+def lstm(
+    input: Tensor,
+    hx: tuple[Tensor, Tensor] | None,
+    weight_ih: Tensor,
+    weight_hh: Tensor,
+    bias_ih: Tensor | None = None,
+    bias_hh: Tensor | None = None,
+    weight_hr: Tensor | None = None,
+    *,
+    lengths: Lengths | None = None,
+    resets: Tensor | None = None,
+    reverse: bool = False,
+    batch_first: bool = False,
+) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    """One layer and one direction of `torch.nn.LSTM`. Returns the output `[T, B, P]` and `(h_n, c_n)`.
+
+    Args:
+        input, lengths, resets, reverse, batch_first: as in `gru`. A reset zeroes both states.
+        hx: `h` `[B, P]` and `c` `[B, H]`, or None for zeros. Under bfloat16 autocast both are float32.
+        weight_ih, weight_hh, bias_ih, bias_hh: `[4H, I]`, `[4H, P]`, `[4H]` and `[4H]`, as in torch.
+        weight_hr: `[P, H]`, which projects each step's `h`. Without it, P is H.
+    """
+    tensors = (input, *as_states("lstm", hx), weight_ih, weight_hh, bias_ih, bias_hh, weight_hr)
+    output, h_n, c_n = own_operators(*tensors).lstm(
+        *tensors, as_lengths(lengths), resets, reverse, batch_first
+    )
+    return output, (h_n, c_n)
 
 
 def dynamic_gru(

@@ -1,0 +1,3 @@
+from benchmarks.gru_cell import cases
+
+CASES = cases("LSTMCell")

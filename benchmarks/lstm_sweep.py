@@ -1,0 +1,3 @@
+from benchmarks.recurrent import sweep
+
+CASES = sweep("LSTM")

@@ -1,0 +1,334 @@
+// The public recurrent operators: each checks its own conventions and restates them as an RnnCall.
+#include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/ops/cat.h>
+
+#include <numeric>
+
+#include "binding/context.h"
+#include "binding/dispatch.h"
+#include "binding/rnn_layer.h"
+
+namespace paddle_ops::binding {
+namespace {
+
+// An operator, so that a compiled graph checks the values each time it runs. With `add_up` the lengths must
+// total `limit`, and otherwise none may exceed it.
+Tensor check_lengths_kernel(const Tensor& lengths, c10::SymInt limit, bool add_up) {
+  Tensor checked = lengths.clone(at::MemoryFormat::Contiguous);
+  if (lengths.is_meta()) return checked;
+  const at::IntArrayRef values(checked.const_data_ptr<int64_t>(), checked.numel());
+  for (int64_t length : values) {
+    TORCH_CHECK_VALUE(length >= 0 && length <= limit, "lengths must be in [0, ", limit, "], but one is ",
+                      length);
+  }
+  const int64_t total = std::accumulate(values.begin(), values.end(), int64_t(0));
+  TORCH_CHECK_VALUE(!add_up || total == limit, "dynamic_gru: lengths must add up to the input's ", limit,
+                    " rows, but add up to ", total);
+  return checked;
+}
+
+using CheckLengths = Primitive<check_lengths_kernel>;
+
+Tensor lengths_on_device(const Checks& check, const Tensor& lengths, const Tensor& input,
+                         const c10::SymInt& limit, bool add_up) {
+  TORCH_CHECK(at::isIntegralType(lengths.scalar_type(), /*includeBool=*/false), check.op,
+              ": lengths must have an integer dtype, but has ", lengths.scalar_type());
+  if (!lengths.is_cpu()) {
+    check.dense_on_device("lengths", lengths, input);
+    return binding::cast(lengths, at::kLong);
+  }
+  // A trace or an ONNX graph must hold none of our operators.
+  if (is_tracing() || is_foreign_subclass(lengths)) return lengths.to(input.device(), at::kLong);
+  const Tensor checked = CheckLengths::call(lengths.to(at::kLong), limit, add_up);
+  // Each replay of a CUDA graph copies again, from memory that must be pinned and outlive it: the caller's.
+  const bool replays = !at::isTensorSubclassLike(lengths) && is_capturing(input.device());
+  return binding::cast((replays ? lengths : checked).to(input.device(), /*non_blocking=*/true), at::kLong);
+}
+
+RnnOptions with_activations(const Checks& check, RnnOptions options, std::string_view activation,
+                            std::string_view gate_activation) {
+  options.activation = int64_t(check.activation("activation", activation, Activation::Tanh));
+  options.gate_activation = int64_t(check.activation("gate_activation", gate_activation, Activation::Tanh));
+  return options;
+}
+
+// `mode` is as in torch.nn.RNNBase.
+RnnOptions with_mode(RnnOptions options, std::string_view mode) {
+  if (mode == "GRU") return options;
+  TORCH_CHECK_VALUE(mode == "LSTM" || mode == "RNN_TANH" || mode == "RNN_RELU",
+                    "mode must be GRU, LSTM, RNN_TANH or RNN_RELU, but is '", mode, "'");
+  options.kind = int64_t(mode == "LSTM" ? rnn::CellKind::Lstm : rnn::CellKind::Plain);
+  options.activation = int64_t(mode == "RNN_RELU" ? Activation::Relu : Activation::Tanh);
+  return options;
+}
+
+void check_parameters(const Checks& check, const RnnCall& call, at::TensorList projections) {
+  const RnnOptions& options = call.options;
+  const Tensor& input = call.input;
+  const c10::SymInt width = call.hidden(), units = projections.empty() ? width : projections[0].sym_size(1);
+  const c10::SymInt gates = units * options.cell().shape().gates;
+  TORCH_CHECK(units > 0 && width > 0, check.op, ": weight_hh must have at least one unit, but has shape ",
+              call.parameters[1].sym_sizes());
+  for (int i = 0; i < options.recurrences(); ++i) {
+    const rnn::Parameters<Tensor> own = options.parameters_of(call.parameters, i);
+    const bool is_first_layer = i < options.directions;
+    check.operand("weight_hh", own.weight_hh, input, {gates, width});
+    if (is_first_layer) check.features("weight_ih", own.weight_ih, input);
+    check.operand("weight_ih", own.weight_ih, input,
+                  {gates, is_first_layer ? input.sym_size(-1) : width * options.directions});
+    if (options.has_bias_ih) check.operand("bias_ih", own.bias_ih, input, {gates});
+    if (options.has_bias_hh) check.operand("bias_hh", own.bias_hh, input, {gates});
+    if (!projections.empty()) check.operand("weight_hr", projections[i], input, {width, units});
+  }
+}
+
+// Applies autocast to a call as the user made it, checks it, and runs it.
+RnnResults run_checked(const Checks& check, RnnCall call, variable_list parameters,
+                       variable_list projections) {
+  RnnOptions& options = call.options;
+  Tensor& input = call.input;
+  // Rounding a layer's state to bfloat16 between calls would add up over a stream of them. A cell's state is
+  // its output too, and has the dtype that torch gives it.
+  const bool is_cell = options.matmul_precision, is_packed = present(call.batch_sizes);
+  const auto autocast = autocast_dtype(input);
+  options.wide_states = !is_cell && autocast == at::kBFloat16;
+  const Casts casts = is_cell ? Casts::Cached : Casts::Fresh;
+  if (autocast) {
+    input = autocast_down(input, casts);
+    for (Tensor& parameter : parameters) parameter = autocast_down(parameter, casts);
+    for (Tensor& projection : projections) projection = autocast_down(projection, casts);
+  }
+  call.parameters = parameters;
+
+  check.dense_floating("input", input);
+  check.rank("input", input, is_packed ? 2 : 3);
+  check.rank("weight_hh", parameters[1], 2);
+  if (!projections.empty()) check.rank("weight_hr", projections[0], 2);
+  check_parameters(check, call, projections);
+  if (!is_packed) call.batch = input.sym_size(options.batch_first ? 0 : 1);
+
+  const c10::SymInt width = call.hidden(), units = projections.empty() ? width : projections[0].sym_size(1);
+  const auto prepare_state = [&](const char* name, MaybeTensor& state, const c10::SymInt& size) {
+    if (!present(state)) return;
+    if (autocast && autocast_dtype(*state)) state = state->to(options.state_dtype(input));
+    const c10::SymInt sizes[] = {options.recurrences(), call.batch, size};
+    check.dense_on_device(name, *state, input);
+    check.dtype(name, *state, options.state_dtype(input));
+    check.shape(name, *state, c10::SymIntArrayRef(sizes).slice(options.flat_states));
+  };
+  TORCH_CHECK(present(call.cx) == (options.is_lstm() && present(call.hx)), check.op,
+              ": an LSTM takes both states or neither, and the other cells one");
+  prepare_state("hx", call.hx, width);
+  prepare_state("cx", call.cx, units);
+  if (present(call.resets)) {
+    check.dense_on_device("resets", *call.resets, input);
+    check.dtype("resets", *call.resets, at::kBool);
+    check.shape("resets", *call.resets, input.sym_sizes().slice(0, 2));
+  }
+  if (present(call.lengths)) {
+    check.shape("lengths", *call.lengths, {call.batch});
+    call.lengths =
+        lengths_on_device(check, *call.lengths, input, input.sym_size(options.batch_first ? 1 : 0), false);
+  }
+
+  return run_rnn_layers(call, projections);
+}
+
+variable_list list_parameters(const Tensor& weight_ih, const Tensor& weight_hh, const MaybeTensor& bias_ih,
+                              const MaybeTensor& bias_hh) {
+  variable_list parameters;
+  parameters.reserve(4);
+  parameters.push_back(weight_ih), parameters.push_back(weight_hh);
+  if (present(bias_ih)) parameters.push_back(*bias_ih);
+  if (present(bias_hh)) parameters.push_back(*bias_hh);
+  return parameters;
+}
+
+// Paddle's weight is labelled [D, 3D], but holds a [D, 2D] matrix and then a [D, D] one.
+Tensor to_torch_layout(const Tensor& weight) {
+  const c10::SymInt size = weight.sym_size(0);
+  const Tensor blocks = weight.reshape_symint({3, size, size});
+  return at::cat({blocks.narrow(0, 0, 2).reshape_symint({size, size * 2}).t(), blocks.select(0, 2).t()});
+}
+
+}  // namespace
+
+TensorPair gru(const Tensor& input, const MaybeTensor& hx, const Tensor& weight_ih, const Tensor& weight_hh,
+               const MaybeTensor& bias_ih, const MaybeTensor& bias_hh, const MaybeTensor& lengths,
+               const MaybeTensor& resets, bool reverse, bool batch_first, bool reset_after,
+               std::string_view activation, std::string_view gate_activation) {
+  const Checks check{"gru"};
+  RnnOptions options{1, present(bias_ih), present(bias_hh), reverse, batch_first, reset_after};
+  options.flat_states = true;
+  RnnCall call{input,  hx, {}, {}, lengths,
+               resets, {}, {}, 0,  with_activations(check, options, activation, gate_activation)};
+  const RnnResults results =
+      run_checked(check, std::move(call), list_parameters(weight_ih, weight_hh, bias_ih, bias_hh), {});
+  return {results.output, results.h_n};
+}
+
+TensorTriple lstm(const Tensor& input, const MaybeTensor& hx, const MaybeTensor& cx, const Tensor& weight_ih,
+                  const Tensor& weight_hh, const MaybeTensor& bias_ih, const MaybeTensor& bias_hh,
+                  const MaybeTensor& weight_hr, const MaybeTensor& lengths, const MaybeTensor& resets,
+                  bool reverse, bool batch_first) {
+  RnnOptions options = with_mode({1, present(bias_ih), present(bias_hh), reverse, batch_first}, "LSTM");
+  options.flat_states = true;
+  const auto [output, h_n, c_n] =
+      run_checked({"lstm"}, {input, hx, cx, {}, lengths, resets, {}, {}, 0, options},
+                  list_parameters(weight_ih, weight_hh, bias_ih, bias_hh),
+                  present(weight_hr) ? variable_list{*weight_hr} : variable_list());
+  return {output, h_n, c_n};
+}
+
+variable_list rnn_layers(std::string_view mode, const Tensor& input, const MaybeTensor& hx,
+                         const MaybeTensor& cx, at::TensorList given, const MaybeTensor& lengths,
+                         const MaybeTensor& resets, const MaybeTensor& batch_sizes, c10::SymInt batch,
+                         bool has_biases, int64_t layers, double dropout, bool bidirectional,
+                         bool batch_first, bool reset_after, std::string_view activation,
+                         std::string_view gate_activation) {
+  RnnOptions options{1 + bidirectional, has_biases, has_biases, false, batch_first && !present(batch_sizes),
+                     reset_after};
+  options = with_mode(with_activations({"GRU"}, options, activation, gate_activation), mode);
+  options.layers = layers;
+  options.dropout_bits = std::bit_cast<int64_t>(dropout);
+  const Checks check{options.name()};
+  TORCH_CHECK_VALUE(dropout >= 0 && dropout <= 1, check.op, ": dropout must be in [0, 1], but is ", dropout);
+  TORCH_CHECK_VALUE(!present(batch_sizes) || (!present(lengths) && !present(resets)), check.op,
+                    ": lengths and resets need a padded input, but input is a PackedSequence");
+
+  // In torch's order, a recurrence's weight_hr comes after its other parameters.
+  const int64_t count = given.size(), each = options.parameters_each();
+  const bool has_projections = options.is_lstm() && count == options.recurrences() * (each + 1);
+  TORCH_CHECK(layers > 0 && (has_projections || count == options.recurrences() * each), check.op,
+              ": parameters must hold ", each, " tensors for each layer and direction, but holds ", count);
+  variable_list parameters, projections;
+  parameters.reserve(count);
+  for (int64_t i = 0; i < count; ++i)
+    (has_projections && i % (each + 1) == each ? projections : parameters).push_back(given[i]);
+
+  const auto [output, h_n, c_n] =
+      run_checked(check, {input, hx, cx, {}, lengths, resets, batch_sizes, {}, batch, options},
+                  std::move(parameters), std::move(projections));
+  if (options.is_lstm()) return {output, h_n, c_n};
+  return {output, h_n};
+}
+
+variable_list rnn_cell(std::string_view mode, const Tensor& input, const MaybeTensor& hx,
+                       const MaybeTensor& cx, const Tensor& weight_ih, const Tensor& weight_hh,
+                       const MaybeTensor& bias_ih, const MaybeTensor& bias_hh) {
+  const RnnOptions options = with_mode({.has_bias_ih = present(bias_ih),
+                                        .has_bias_hh = present(bias_hh),
+                                        .matmul_precision = true,
+                                        .flat_states = true},
+                                       mode);
+  const Checks check{std::array{"GRUCell", "LSTMCell", "RNNCell"}[options.kind]};
+  check.rank("input", input, 2);
+  const RnnResults results =
+      run_checked(check, {.input = input.unsqueeze(0), .hx = hx, .cx = cx, .options = options},
+                  list_parameters(weight_ih, weight_hh, bias_ih, bias_hh), {});
+  if (options.is_lstm()) return {results.h_n, results.c_n};
+  return {results.h_n};
+}
+
+// ---- The forms that stored programs name.
+
+static TensorPair gru_layer(const Tensor& input, const MaybeTensor& hx, at::TensorList parameters,
+                            bool has_biases, const MaybeTensor& lengths, const MaybeTensor& resets,
+                            bool batch_first, bool reset_after, std::string_view activation,
+                            std::string_view gate_activation) {
+  const bool bidirectional = parameters.size() > (has_biases ? 4 : 2);
+  const variable_list results =
+      rnn_layers("GRU", input, hx, {}, parameters, lengths, resets, {}, 0, has_biases, 1, 0, bidirectional,
+                 batch_first, reset_after, activation, gate_activation);
+  return {results[0], results[1]};
+}
+
+static Tensor gru_cell(const Tensor& input, const MaybeTensor& hx, const Tensor& weight_ih,
+                       const Tensor& weight_hh, const MaybeTensor& bias_ih, const MaybeTensor& bias_hh) {
+  return rnn_cell("GRU", input, hx, {}, weight_ih, weight_hh, bias_ih, bias_hh)[0];
+}
+
+// ---- Paddle's form.
+
+Tensor dynamic_gru(const Tensor& given_input, const Tensor& lengths, const Tensor& given_weight,
+                   const MaybeTensor& given_bias, const MaybeTensor& given_h0, bool is_reverse,
+                   bool origin_mode, std::string_view activation, std::string_view gate_activation) {
+  const Checks check{"dynamic_gru"};
+  const Tensor input = autocast_down(given_input, Casts::Fresh),
+               weight = autocast_down(given_weight, Casts::Fresh);
+  MaybeTensor bias = autocast_down(given_bias, Casts::Fresh), h0 = autocast_down(given_h0, Casts::Fresh);
+  check.dense_floating("input", input);
+  check.rank("input", input, 2);
+  check.rank("weight", weight, 2);
+  check.rank("lengths", lengths, 1);
+  const c10::SymInt size = weight.sym_size(0), rows = input.sym_size(0);
+  TORCH_CHECK(size > 0, "dynamic_gru: weight must have at least one unit, but has shape ",
+              weight.sym_sizes());
+  const c10::SymInt gates = size * rnn::shape_of(rnn::CellKind::Gru).gates;
+  check.operand("weight", weight, input, {size, gates});
+  check.shape("input", input, {rows, gates});
+  if (present(bias)) {
+    if (bias->dim() == 2 && bias->sym_size(0) == 1) bias = bias->squeeze(0);
+    check.operand("bias", *bias, input, {gates});
+  }
+  if (present(h0)) {
+    check.operand("h0", *h0, input, {lengths.sym_size(0), size});
+    h0 = h0->unsqueeze(0);
+  }
+  RnnOptions options{.has_bias_ih = present(bias),
+                     .reverse = is_reverse,
+                     .reset_after = false,
+                     .is_dynamic_gru = true,
+                     .update_keeps_state = origin_mode};
+  options = with_activations(check, options, activation, gate_activation);
+  const Tensor device_lengths = lengths_on_device(check, lengths, input, rows, true);
+  // A traced or captured graph must not keep one call's lengths.
+  const bool readable = lengths.is_cpu() && !at::isTensorSubclassLike(lengths) && !is_tracing() &&
+                        !is_capturing(input.device());
+  if (readable && lengths.numel() > 0) options.longest = lengths.max().item<int64_t>();
+
+  variable_list parameters{to_torch_layout(weight)};
+  if (present(bias)) parameters.push_back(*bias);
+  const RnnCall call{input, h0, {}, parameters, device_lengths, {}, {}, {}, lengths.sym_size(0), options};
+  return run_rnn_layers(call, {}).output;
+}
+
+TORCH_LIBRARY_FRAGMENT(paddle_ops, library) {
+  define_public<gru>(library, "gru",
+                     "(Tensor input, Tensor? hx, Tensor weight_ih, Tensor weight_hh, Tensor? bias_ih=None, "
+                     "Tensor? bias_hh=None, Tensor? lengths=None, Tensor? resets=None, bool reverse=False, "
+                     "bool batch_first=False, bool reset_after=True, str activation='tanh', "
+                     "str gate_activation='sigmoid') -> (Tensor, Tensor)");
+  define_public<lstm>(
+      library, "lstm",
+      "(Tensor input, Tensor? hx, Tensor? cx, Tensor weight_ih, Tensor weight_hh, "
+      "Tensor? bias_ih=None, Tensor? bias_hh=None, Tensor? weight_hr=None, Tensor? lengths=None, "
+      "Tensor? resets=None, bool reverse=False, bool batch_first=False) -> (Tensor, Tensor, Tensor)");
+  define_public<rnn_layers>(
+      library, "_rnn_layers",
+      "(str mode, Tensor input, Tensor? hx, Tensor? cx, Tensor[] parameters, Tensor? lengths, Tensor? "
+      "resets, "
+      "Tensor? batch_sizes, SymInt batch, bool has_biases, int layers, float dropout, bool bidirectional, "
+      "bool batch_first, bool reset_after, str activation, str gate_activation) -> Tensor[]");
+  define_public<rnn_cell>(
+      library, "_rnn_cell",
+      "(str mode, Tensor input, Tensor? hx, Tensor? cx, Tensor weight_ih, Tensor weight_hh, Tensor? bias_ih, "
+      "Tensor? bias_hh) -> Tensor[]");
+  define_public<gru_layer>(
+      library, "_gru_layer",
+      "(Tensor input, Tensor? hx, Tensor[] parameters, bool has_biases, Tensor? lengths, "
+      "Tensor? resets, bool batch_first, bool reset_after, str activation, "
+      "str gate_activation) -> (Tensor, Tensor)");
+  define_public<gru_cell>(library, "_gru_cell",
+                          "(Tensor input, Tensor? hx, Tensor weight_ih, Tensor weight_hh, Tensor? bias_ih, "
+                          "Tensor? bias_hh) -> Tensor");
+  define_public<dynamic_gru>(
+      library, "dynamic_gru",
+      "(Tensor input, Tensor lengths, Tensor weight, Tensor? bias=None, Tensor? h0=None, "
+      "bool is_reverse=False, bool origin_mode=False, str activation='tanh', "
+      "str gate_activation='sigmoid') -> Tensor");
+  CheckLengths::define(library, "_check_lengths", "(Tensor lengths, SymInt limit, bool add_up) -> Tensor",
+                       nullptr, c10::DispatchKey::CPU);
+}
+
+}  // namespace paddle_ops::binding

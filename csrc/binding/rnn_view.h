@@ -1,0 +1,124 @@
+// Describes a recurrent call to the kernels, and keeps alive the copies that this takes.
+#pragma once
+
+#include <numeric>
+
+#include "binding/context.h"
+#include "binding/rnn_layer.h"
+
+namespace paddle_ops::binding {
+
+class RnnView {
+ public:
+  RnnView(const Checks& check, const RnnCall& call) : check_(check), call_(call) {
+    const RnnOptions& options = call.options;
+    const at::ScalarType dtype = call.input.scalar_type();
+    TORCH_CHECK(!options.wide_states || dtype == at::kBFloat16, check.op,
+                ": input must have dtype BFloat16, but has ", dtype);
+    const int64_t hidden = call.hidden().expect_int(), gates = options.cell().shape().gates * hidden;
+    layer = {.dtype = dtype_of(call.input),
+             .allow_tf32 = options.matmul_precision ? matmul_allows_tf32() : rnn_allows_tf32(),
+             .cell = options.cell(),
+             .sequences = options.is_end_to_end()     ? end_to_end()
+                          : present(call.batch_sizes) ? packed_batch()
+                                                      : padded(),
+             .input_size = call.input.size(-1),
+             .hidden = c10::checked_convert<int>(hidden, "the hidden size"),
+             .directions = int(options.directions),
+             .reverse = bool(options.reverse),
+             .projected = options.is_projected(),
+             .wide_states = bool(options.wide_states)};
+    rnn::Sequences& all = layer.sequences;
+    layer.input = keep("input", call.input, dtype, all.rows * (layer.projected ? gates : layer.input_size));
+    TORCH_CHECK(present(call.cx) == (options.is_lstm() && present(call.hx)), check.op,
+                ": an LSTM takes both states or neither, and the other cells one");
+    layer.initial_states = {keep_states("hx", call.hx), keep_states("cx", call.cx)};
+    layer.initial_operand = options.wide_states && present(call.hx) ? keep(binding::cast(*call.hx, dtype))
+                                                                    : layer.initial_states[0];
+    all.lengths = static_cast<const int64_t*>(keep("lengths", call.lengths, at::kLong, all.batch));
+    if (present(call.resets))
+      all.resets = static_cast<const int32_t*>(
+          keep("resets", binding::cast(*call.resets, at::kInt), at::kInt, all.rows));
+
+    for (int i = 0; i < options.recurrences(); ++i) {
+      const rnn::Parameters<Tensor> own = options.parameters_of(call.parameters, i);
+      const bool is_first_layer = i < layer.directions;
+      // By way of a reference: GCC 12 miscompiles a braced list that is assigned to a conditional.
+      auto& parameters = is_first_layer ? layer.parameters[i] : stack.parameters[i - 1];
+      parameters = {
+          keep("weight_ih", own.weight_ih, dtype, gates * (is_first_layer ? layer.input_size : hidden)),
+          keep("weight_hh", own.weight_hh, dtype, gates * hidden), keep("bias_ih", own.bias_ih, dtype, gates),
+          keep("bias_hh", own.bias_hh, dtype, gates)};
+    }
+    stack.layers = options.layers;
+    stack.kept =
+        static_cast<const bool*>(keep("the dropout mask", call.kept, at::kBool,
+                                      (stack.layers - 1) * all.rows * call.padded_hidden().expect_int()));
+    stack.kept_scale = options.kept_scale();
+  }
+
+  // [recurrences, batch, H]
+  const void* keep_states(const char* name, const MaybeTensor& tensor) {
+    return keep(name, tensor, call_.options.state_dtype(call_.input),
+                call_.options.recurrences() * layer.sequences.batch * layer.hidden);
+  }
+
+  // [rows, width]
+  const void* keep_rows(const char* name, const MaybeTensor& tensor, int64_t width) {
+    return keep(name, tensor, call_.input.scalar_type(), layer.sequences.rows * width);
+  }
+
+  rnn::Layer layer;
+  rnn::Stack stack{};
+
+ private:
+  const void* keep(const MaybeTensor& tensor) { return data(kept_.emplace_back(packed(tensor))); }
+
+  const void* keep(const char* name, const MaybeTensor& tensor, at::ScalarType dtype, int64_t count) {
+    if (!present(tensor)) return nullptr;
+    check_.holds(name, tensor, call_.input, dtype, count);
+    return keep(tensor);
+  }
+
+  static int checked_steps(int64_t steps) { return c10::checked_convert<int>(steps, "the number of steps"); }
+
+  rnn::Sequences padded() const {
+    const bool batch_first = call_.options.batch_first;
+    const int64_t steps = call_.input.size(batch_first ? 1 : 0),
+                  batch = call_.input.size(batch_first ? 0 : 1);
+    return {checked_steps(steps), batch, steps * batch, batch_first ? 1 : batch, batch_first ? steps : 1};
+  }
+
+  rnn::Sequences end_to_end() {
+    const int64_t rows = call_.input.size(0), longest = call_.options.longest;
+    const Tensor valid = call_.lengths->clamp(0, rows);
+    return {.steps = checked_steps(longest < 0 ? rows : longest),
+            .batch = valid.size(0),
+            .rows = rows,
+            .step_rows = 1,
+            .starts = static_cast<const int64_t*>(keep(valid.cumsum(0).sub_(valid)))};
+  }
+
+  // The kernels trust these sizes, and a compiled graph sees their values only here.
+  rnn::Sequences packed_batch() {
+    const Tensor& given = *call_.batch_sizes;
+    TORCH_CHECK(given.is_cpu() && given.scalar_type() == at::kLong && given.numel() > 0 &&
+                    !present(call_.lengths) && !present(call_.resets),
+                check_.op,
+                ": batch_sizes must be int64, on the CPU and not empty, with no lengths or resets beside it");
+    const at::IntArrayRef sizes(static_cast<const int64_t*>(keep(given)), given.numel());
+    const int64_t rows = call_.input.size(0);
+    TORCH_CHECK_VALUE(std::ranges::is_sorted(sizes, std::greater()) && sizes.back() > 0 && sizes[0] <= rows &&
+                          std::reduce(sizes.begin(), sizes.end()) == rows,
+                      check_.op, ": batch_sizes must be positive, never rise, and add up to the input's ",
+                      rows, " rows");
+    return {
+        .steps = checked_steps(sizes.size()), .batch = sizes[0], .rows = rows, .batch_sizes = sizes.data()};
+  }
+
+  Checks check_;
+  const RnnCall& call_;
+  c10::SmallVector<Tensor, 16> kept_;
+};
+
+}  // namespace paddle_ops::binding
