@@ -39,9 +39,8 @@ def rnn_layer(
         options = (reverse, batch_first, reset_after, activation, gate_activation, wide_states)
         return _reference_rnn.rnn_layer(cell, input, hx, *tensors, *options)
 
-    if (
-        resets is not None or batch_sizes is not None or projections
-    ):  # ONNX has none, so the steps are unrolled
+    # ONNX has none of these, so the steps are unrolled.
+    if resets is not None or batch_sizes is not None or projections:
         return reference(batch_first)
 
     each, state_count = 2 + has_bias_ih + has_bias_hh, 2 if cell == "LSTM" else 1

@@ -79,6 +79,11 @@ def masks_for(x):
     return {"lengths": len(x) - batch % (len(x) + 1), "resets": (steps[:, None] + batch) % 5 == 3}
 
 
+def uneven_lengths(x):
+    """For ten steps, with empty sequences among them."""
+    return torch.tensor([3, 10, 0, 7, 0, 1, 10, 9, 2], device=x.device).repeat(x.shape[1])[: x.shape[1]]
+
+
 def gru(x, *others, masked=False, function=po.gru, **options):
     return function(x, *others, **(masks_for(x) if masked else {}) | options)
 

@@ -7,7 +7,17 @@ import math
 import formulas
 import pytest
 import torch
-from paths import CARDS, CELLS, FUNCTIONS, TF32_EPS, every_strategy, for_each_strategy, over, recurrent_paths
+from paths import (
+    CARDS,
+    CELLS,
+    FUNCTIONS,
+    TF32_EPS,
+    every_strategy,
+    for_each_strategy,
+    over,
+    recurrent_paths,
+    uneven_lengths,
+)
 from support import (
     Oracle,
     capabilities,
@@ -93,7 +103,7 @@ def test_a_loss_on_c_n_alone(path):
 @over(MASKED_PATHS)
 def test_padding_reaches_nothing_and_no_steps_keep_the_states(path):
     x, *others = path.make_inputs()
-    lengths = torch.tensor([3, 10, 0, 7, 0, 1, 10, 9, 2], device="cuda")
+    lengths = uneven_lengths(x)
     x[torch.arange(len(x), device="cuda")[:, None] >= lengths] = math.nan
     options = {"lengths": lengths} | ({"reverse": True} if path.op == "lstm" else {})
     run = functools.partial(path.ours, **options)

@@ -6,7 +6,7 @@ import math
 
 import pytest
 import torch
-from paths import CARDS, every_strategy, for_each_strategy, gru_paths, layer_norm_paths, over
+from paths import CARDS, every_strategy, for_each_strategy, gru_paths, layer_norm_paths, over, uneven_lengths
 from support import outputs_and_gradients, relative_error
 
 import paddle_ops as po
@@ -124,7 +124,7 @@ def test_gate_conventions(path):
 @pytest.mark.parametrize("reverse", [False, True])
 def test_padding_reaches_nothing(path, reverse):
     x, hx, *parameters = path.make_inputs()
-    lengths = torch.tensor([3, 10, 0, 7, 0, 1, 10, 9, 2], device="cuda")
+    lengths = uneven_lengths(x)
     padding = torch.arange(len(x), device="cuda")[:, None] >= lengths
     x[padding] = NAN
     run = functools.partial(path.ours, lengths=lengths, reverse=reverse)
