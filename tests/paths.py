@@ -393,7 +393,7 @@ def stack_paths(dtype):
     yield stack_path(dtype, "GRU", "masked", 40, drops=True)
     yield stack_path(dtype, "LSTM", "packed", 13, layers=2)
     yield stack_path(dtype, "LSTM", "batch_first", 72, layers=2)
-    yield stack_path(dtype, "RNN_TANH", "batch_first", 13, drops=True, rank=0)
+    yield stack_path(dtype, "RNN_TANH", "batch_first", 13, drops=True, layers=2, rank=0)
     yield stack_path(dtype, "GRU", "packed", 24, layers=2, rank=0, card=CARDS[3])
 
 

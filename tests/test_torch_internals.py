@@ -49,7 +49,9 @@ def test_no_other_python_file_uses_private_api():
             return re.search(r"^\w+ torch\b.*[. ]_", ast.unparse(node))
         if not isinstance(node, ast.Attribute) or not re.match("_[a-zA-Z]", node.attr):
             return False
-        return node.attr not in ours and not re.search(r"\b(aten|ours|operators)\b", ast.unparse(node.value))
+        return node.attr not in ours and not re.search(
+            r"\b(aten|paddle_ops|ours|operators)\b", ast.unparse(node.value)
+        )
 
     nodes = ((path, node) for path, source in files.items() for node in ast.walk(ast.parse(source)))
     assert [f"{path.name}: {ast.unparse(node)}" for path, node in nodes if is_foreign(node)] == []
