@@ -306,10 +306,10 @@ TORCH_LIBRARY_FRAGMENT(paddle_ops, library) {
       "Tensor? resets=None, bool reverse=False, bool batch_first=False) -> (Tensor, Tensor, Tensor)");
   define_public<rnn_layers>(
       library, "_rnn_layers",
-      "(str mode, Tensor input, Tensor? hx, Tensor? cx, Tensor[] parameters, Tensor? lengths, Tensor? "
-      "resets, "
-      "Tensor? batch_sizes, SymInt batch, bool has_biases, int layers, float dropout, bool bidirectional, "
-      "bool batch_first, bool reset_after, str activation, str gate_activation) -> Tensor[]");
+      "(str mode, Tensor input, Tensor? hx, Tensor? cx, Tensor[] parameters, Tensor? lengths, "
+      "Tensor? resets, Tensor? batch_sizes, SymInt batch, bool has_biases, int layers, float dropout, "
+      "bool bidirectional, bool batch_first, bool reset_after, str activation, str gate_activation) "
+      "-> Tensor[]");
   define_public<rnn_cell>(
       library, "_rnn_cell",
       "(str mode, Tensor input, Tensor? hx, Tensor? cx, Tensor weight_ih, Tensor weight_hh, Tensor? bias_ih, "

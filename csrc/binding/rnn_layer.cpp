@@ -258,8 +258,8 @@ TORCH_LIBRARY_FRAGMENT(paddle_ops, library) {
   RnnForward::define(
       library, "_rnn_forward",
       "(Tensor input, Tensor? hx, Tensor? cx, Tensor[] parameters, Tensor? lengths, Tensor? resets, "
-      "Tensor? batch_sizes, Tensor? kept, SymInt batch, int[] options, bool keep) -> (Tensor, Tensor, "
-      "Tensor, Tensor)",
+      "Tensor? batch_sizes, Tensor? kept, SymInt batch, int[] options, bool keep) "
+      "-> (Tensor, Tensor, Tensor, Tensor)",
       rnn_autograd);
   RnnBackward::define(
       library, "_rnn_backward",

@@ -28,13 +28,7 @@ MaybeResults try_kernels(const Tensor& input, at::TensorList states, at::TensorL
   if (input.key_set().has(c10::DispatchKey::Python) || !suits_float_kernels(input, states, parameters) ||
       input.numel() == 0)
     return std::nullopt;
-  try {
-    return call();
-  } catch (const c10::OutOfMemoryError&) {
-    throw;
-  } catch (const c10::Error&) {
-    return std::nullopt;
-  }
+  return unless_refused<variable_list>(call);
 }
 
 // The dtype of torch's recurrent layers under autocast, if all their results have the same. It depends on

@@ -87,6 +87,18 @@ bool needs_autograd(const Tensors&... tensors) {
   return (detail::any(tensors, test) || ...);
 }
 
+// What `call` returns, or nothing if it refuses its arguments.
+template <class Result, class Call>
+std::optional<Result> unless_refused(Call call) {
+  try {
+    return call();
+  } catch (const c10::OutOfMemoryError&) {
+    throw;
+  } catch (const c10::Error&) {
+    return std::nullopt;
+  }
+}
+
 // The result of a call to torch, or nothing if torch refuses it. The caller then goes on to its own checks,
 // which name the argument at fault, or else to the reference.
 template <class Call, class... Tensors>
@@ -98,13 +110,7 @@ MaybeTensor try_torch(Call call, const Tensor& input, const Tensors&... operands
   if ((detail::any(operands, is_elsewhere) || ...)) return std::nullopt;
   // A trace does not survive an error, and our checks cannot describe a nested tensor.
   if (is_tracing() || input.is_nested()) return call();
-  try {
-    return call();
-  } catch (const c10::OutOfMemoryError&) {
-    throw;
-  } catch (const c10::Error&) {
-    return std::nullopt;
-  }
+  return unless_refused<Tensor>(call);
 }
 
 }  // namespace paddle_ops::binding

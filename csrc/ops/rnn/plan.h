@@ -95,8 +95,8 @@ constexpr RingShape ring_shape(const CellShape& cell, bool warp, int width, int 
 
 // One cooperative team's memory for its exchanges: see matrix/l2_exchange.cuh.
 struct L2Shape {
-  static constexpr int kPolledPacks =
-      4;  // by each thread: what the registers have room for beside the weights
+  // By each thread: what the registers have room for beside the weights.
+  static constexpr int kPolledPacks = 4;
   static constexpr int kCounterBytes = 128;  // a line of its own
 
   bool is_polled;  // or else counted
