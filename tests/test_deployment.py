@@ -261,11 +261,15 @@ def test_onnx_takes_lstm_and_rnn(dynamo, device, tmp_path):
 @both_exporters
 def test_onnx_has_a_node_for_each_layer_of_a_converted_lstm(dynamo, device, tmp_path):
     (ours, stock), others = twins(Others, device), inputs(device, steps=20, batch=7)
+    if device == "cuda" and not dynamo:  # this exporter does not know torch's CUDA operator for the cell
+        with pytest.raises(torch.onnx.errors.UnsupportedOperatorError, match="_thnn_fused_lstm_cell"):
+            through_onnx(stock, inputs(device), others, [(0, 1)], dynamo, tmp_path / "m.onnx")
+        for model in (ours, stock):
+            del model.lstm_cell
+            model.lstm_cell = lambda _, states: states
     nodes, got = through_onnx(ours, inputs(device), others, [(0, 1)], dynamo, tmp_path / "m.onnx")
-    assert (nodes.count("LSTM"), nodes.count("RNN")) in [
-        (4, 1),
-        (5, 2),
-    ]  # an exporter may give a cell one too
+    # An exporter may give a cell a node too.
+    assert (nodes.count("LSTM"), nodes.count("RNN")) in [(4, 1), (5, 2)]
     assert_close(got, stock(*others))
 
 

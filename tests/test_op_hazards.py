@@ -150,9 +150,10 @@ def test_an_infinite_input_saturates_the_gates_of_a_padded_layer(steps, hidden):
 def test_no_gradient_crosses_a_reset(path):
     x, *others = path.make_inputs()
     steps, batch = (torch.arange(size, device="cuda") for size in x.shape[:2])
-    lengths, resets = torch.full_like(batch, len(x)), steps[:, None] == batch
+    reset_steps = batch % len(x)
+    lengths, resets = torch.full_like(batch, len(x)), steps[:, None] == reset_steps
     path.ours(x.requires_grad_(), *others, lengths=lengths, resets=resets)[1].sum().backward()
-    assert torch.equal(x.grad.any(-1), steps[:, None] >= batch)
+    assert torch.equal(x.grad.any(-1), steps[:, None] >= reset_steps)
 
 
 @over(paths_of("gru"))

@@ -48,7 +48,8 @@ def test_long_stacks_overlap_in_both_passes(name, batch_first):
     x = randn(*((4, 600) if batch_first else (600, 4)), 16).requires_grad_()
     launched = kernels(results, ours, [x], x)
     for is_backward in (False, True):
-        assert sum("persistent" in kernel and ("grad" in kernel) == is_backward for kernel in launched) > 6
+        chunks = sum("persistent" in kernel and ("grad" in kernel) == is_backward for kernel in launched)
+        assert chunks >= 2 * ours.num_layers
     for got, want in zip(*(tree_leaves(results(module, [x], x)) for module in (ours, stock)), strict=True):
         assert relative_error(got, want.double()) < 2e-5
 

@@ -8,7 +8,7 @@ from paddle_ops._rnn import Lengths, as_states
 from paddle_ops._torch_internals import parameters_of
 from paddle_ops.nn._activation import GRU_ACTIVATIONS, check_activation
 from paddle_ops.nn._rnn_layers import Layers
-from paddle_ops.nn._rnn_script import OneStateForwards, TwoStateForwards, listed
+from paddle_ops.nn._rnn_script import OneStateForwards, TwoStateForwards
 
 
 class GRU(Layers, OneStateForwards, torch.nn.GRU):
@@ -46,7 +46,8 @@ class GRU(Layers, OneStateForwards, torch.nn.GRU):
         resets: Tensor | None = None,
     ) -> tuple[Any, Tensor]:
         """Returns `(output, h_n)` as torch does. `lengths` and `resets` apply to every layer."""
-        output, finals = self._run(parameters_of(self, GRU), input, listed(hx), lengths, resets)
+        states = [] if hx is None else [hx]
+        output, finals = self._run(parameters_of(self, GRU), input, states, lengths, resets)
         return output, finals[0]
 
     def _cell_options(self) -> tuple[bool, str, str]:
@@ -65,12 +66,13 @@ class RNN(Layers, OneStateForwards, torch.nn.RNN):
         resets: Tensor | None = None,
     ) -> tuple[Any, Tensor]:
         """Returns `(output, h_n)` as torch does. `lengths` and `resets` apply to every layer."""
-        output, finals = self._run(parameters_of(self, RNN), input, listed(hx), lengths, resets)
+        states = [] if hx is None else [hx]
+        output, finals = self._run(parameters_of(self, RNN), input, states, lengths, resets)
         return output, finals[0]
 
 
 # With projections the kernels multiply by a larger weight, which each call must form first.
-_FEWEST_PROJECTED_STEPS, _MOST_PROJECTED_UNITS, _MOST_PROJECTED_PRODUCTS = 32, 768, 1 << 26
+_FEWEST_PROJECTED_STEPS, _MOST_PROJECTED_UNITS, _MOST_PROJECTED_PRODUCTS = 8, 1024, 1 << 26
 
 
 class LSTM(Layers, TwoStateForwards, torch.nn.LSTM):

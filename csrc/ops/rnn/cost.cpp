@@ -29,9 +29,13 @@ class Estimator {
                               : problem_.allow_tf32
                                   ? cost_("stepwise.tf32_products", 1056, "SM us/1e9 products")
                                   : cost_("stepwise.float_products", 8360, "SM us/1e9 products");
+    const float products = per_billion * sums_ * problem_.hidden / 1e9f / device_.sm_count;
+    // With few sequences a step's GEMM waits for its weights instead.
+    const float weights =
+        memory_microseconds(size_ * problem_.cell.gates * problem_.hidden * problem_.hidden, device_);
     const float work = cost_("stepwise.memory", 1.8, "x the sums' memory time") *
                            memory_microseconds(sums_ * size_, device_) +
-                       per_billion * sums_ * problem_.hidden / 1e9f / device_.sm_count;
+                       std::max(products, weights);
     return (cost_("stepwise.launches", 6.9, "us/exchange") * exchanges() * problem_.steps +
             work * mean_steps()) *
            problem_.directions;
