@@ -117,7 +117,7 @@ class Recurrent:
         return [functools.partial(torch.autograd.grad, forward()[0], state, x, retain_graph=True)]
 
 
-MODELS = {"fc": Fc, "gru": Recurrent}
+MODELS = {"fc": Fc, "rnn": Recurrent}
 
 
 @dataclass

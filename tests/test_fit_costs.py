@@ -33,7 +33,7 @@ def imagined_times(problem, values):
     ("op", "changed"),
     [
         ("fc", {"skinny.latency": 4, "split.fetch": 0.2, "gemm.half_latency": 2}),
-        ("gru", {"grid.polled_latency": 0.3, "cluster.latency": 0.6, "mma.round": 0.2}),
+        ("rnn", {"grid.polled_latency": 0.3, "cluster.latency": 0.6, "mma.round": 0.2}),
     ],
 )
 def test_the_fit_finds_changed_constants_and_keeps_the_others(op, changed):
