@@ -13,7 +13,7 @@ from benchmarks.case import ROW_TENSORS_MOVED
 from benchmarks.runner import OURS, PEERS, STOCK
 from benchmarks.widths import FEW_ROWS
 
-HEADLINE_OPS = ["gru", "softmax", "layer_norm", "cast", "fc"]
+HEADLINE_OPS = ["gru", "lstm", "rnn", "softmax", "layer_norm", "cast", "fc"]
 ROW_OPS = ["softmax", "layer_norm"]
 STYLES = {
     "floor": {"color": "0.6", "linestyle": "--"},
@@ -54,7 +54,7 @@ def speedups_of(rows: list[Row]) -> dict[str, list[tuple[float, float]]]:
 
 
 def draw_speedups(speedups: dict[str, list[tuple[float, float]]], image: Path) -> None:
-    figure, both = pyplot.subplots(1, 2, figsize=(10, 2.6), sharey=True, layout="constrained")
+    figure, both = pyplot.subplots(1, 2, figsize=(10, 3.2), sharey=True, layout="constrained")
     for column, (axes, title) in enumerate(
         zip(both, ["eager torch", "the best peer of each case"], strict=True)
     ):
@@ -100,7 +100,7 @@ def main() -> None:
     ]
     speedups, curves = speedups_of(rows), curves_of(rows)
     if not speedups and not curves:
-        parser.error("no results of the five ops, or of softmax_sweep or layer_norm_sweep, found")
+        parser.error("no results of the headline ops, or of softmax_sweep or layer_norm_sweep, found")
     if speedups:
         draw_speedups(speedups, arguments.folder / "speedups.png")
     if curves:

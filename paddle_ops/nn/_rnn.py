@@ -71,7 +71,9 @@ class RNN(Layers, OneStateForwards, torch.nn.RNN):
         return output, finals[0]
 
 
-# With projections the kernels multiply by a larger weight, which each call must form first.
+# With projections the kernels multiply by a larger weight, which each call must form first. On an H100,
+# in wall time with backward, we were 1.4x cuDNN at 8 steps and at 1,024 units, but 0.85x at 2,048 units,
+# and 1.1x at twice these products a step.
 _FEWEST_PROJECTED_STEPS, _MOST_PROJECTED_UNITS, _MOST_PROJECTED_PRODUCTS = 8, 1024, 1 << 26
 
 
