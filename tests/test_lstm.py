@@ -113,17 +113,6 @@ def test_padding_reaches_nothing_and_no_steps_keep_the_states(path):
 
 
 @pytest.mark.gpu
-@over(MASKED_PATHS)
-def test_no_gradient_crosses_a_reset(path):
-    x, *others = path.make_inputs()
-    steps, batch = (torch.arange(size, device="cuda") for size in x.shape[:2])
-    reset_steps = batch % len(x)
-    masks = {"lengths": torch.full_like(batch, len(x)), "resets": steps[:, None] == reset_steps}
-    sum(state.sum() for state in path.ours(x.requires_grad_(), *others, **masks)[1:]).backward()
-    assert torch.equal(x.grad.any(-1), steps[:, None] >= reset_steps)
-
-
-@pytest.mark.gpu
 @over([path for path in LSTM_PATHS if path.dtype == torch.bfloat16])
 def test_float32_states_under_bfloat16_autocast(path):
     x, h, c, *parameters = path.make_inputs()

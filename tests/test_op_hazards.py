@@ -146,13 +146,14 @@ def test_an_infinite_input_saturates_the_gates_of_a_padded_layer(steps, hidden):
     torch.testing.assert_close(ours.cuda()(x.cuda()), stock(x), check_device=False)
 
 
-@over(paths_of("gru", masked=True))
+@over([path for cell in ("gru", "lstm", "rnn") for path in paths_of(cell, masked=True)])
 def test_no_gradient_crosses_a_reset(path):
     x, *others = path.make_inputs()
     steps, batch = (torch.arange(size, device="cuda") for size in x.shape[:2])
     reset_steps = batch % len(x)
     lengths, resets = torch.full_like(batch, len(x)), steps[:, None] == reset_steps
-    path.ours(x.requires_grad_(), *others, lengths=lengths, resets=resets)[1].sum().backward()
+    _, *finals = path.ours(x.requires_grad_(), *others, lengths=lengths, resets=resets)
+    sum(final.sum() for final in finals).backward()
     assert torch.equal(x.grad.any(-1), steps[:, None] >= reset_steps)
 
 

@@ -47,9 +47,10 @@ def test_long_stacks_overlap_in_both_passes(name, batch_first):
     ours, stock = (module.cuda() for module in twins(name, 16, 64, 3, batch_first=batch_first))
     x = randn(*((4, 600) if batch_first else (600, 4)), 16).requires_grad_()
     launched = kernels(results, ours, [x], x)
+    fewest_chunks = 2 if name == "RNN" else 3  # its short steps repay fewer launches
     for is_backward in (False, True):
         chunks = sum("persistent" in kernel and ("grad" in kernel) == is_backward for kernel in launched)
-        assert chunks >= 2 * ours.num_layers
+        assert chunks >= fewest_chunks * ours.num_layers
     for got, want in zip(*(tree_leaves(results(module, [x], x)) for module in (ours, stock)), strict=True):
         assert relative_error(got, want.double()) < 2e-5
 

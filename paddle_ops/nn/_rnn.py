@@ -8,7 +8,7 @@ from paddle_ops._rnn import Lengths, as_states
 from paddle_ops._torch_internals import parameters_of
 from paddle_ops.nn._activation import GRU_ACTIVATIONS, check_activation
 from paddle_ops.nn._rnn_layers import Layers
-from paddle_ops.nn._rnn_script import OneStateForwards, TwoStateForwards
+from paddle_ops.nn._rnn_script import OneStateForwards, TwoStateForwards, listed
 
 
 class GRU(Layers, OneStateForwards, torch.nn.GRU):
@@ -46,8 +46,7 @@ class GRU(Layers, OneStateForwards, torch.nn.GRU):
         resets: Tensor | None = None,
     ) -> tuple[Any, Tensor]:
         """Returns `(output, h_n)` as torch does. `lengths` and `resets` apply to every layer."""
-        states = [] if hx is None else [hx]
-        output, finals = self._run(parameters_of(self, GRU), input, states, lengths, resets)
+        output, finals = self._run(parameters_of(self, GRU), input, listed(hx), lengths, resets)
         return output, finals[0]
 
     def _cell_options(self) -> tuple[bool, str, str]:
@@ -66,8 +65,7 @@ class RNN(Layers, OneStateForwards, torch.nn.RNN):
         resets: Tensor | None = None,
     ) -> tuple[Any, Tensor]:
         """Returns `(output, h_n)` as torch does. `lengths` and `resets` apply to every layer."""
-        states = [] if hx is None else [hx]
-        output, finals = self._run(parameters_of(self, RNN), input, states, lengths, resets)
+        output, finals = self._run(parameters_of(self, RNN), input, listed(hx), lengths, resets)
         return output, finals[0]
 
 
