@@ -10,11 +10,17 @@ from torch.nn import Module
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from paddle_ops import nn
+from paddle_ops import _foreign, nn
 from paddle_ops._torch_internals import children_of, flatten_weights, let_dynamo_trace
 from paddle_ops.nn._rnn_layers import Layers
 from paddle_ops.nn._sequential import ACTIVATIONS, Sequential, reason_not_to_fuse
-from paddle_ops.nn._subclasses import change_class, class_of, converted_subclass, kept_forwards, original_of
+from paddle_ops.nn._subclasses import (
+    change_class,
+    class_of,
+    converted_subclass,
+    has_hidden_forward,
+    original_of,
+)
 
 _Model = TypeVar("_Model", bound=Module)
 
@@ -27,7 +33,7 @@ _OPTIONS: dict[type[Module], list[str]] = {
 }
 # Modules that a user might expect to gain, and why they do not.
 _OUT_OF_REACH: dict[type | tuple[type, ...], str] = {
-    (torch.nn.RMSNorm, torch.nn.CrossEntropyLoss, torch.nn.Softmax2d, torch.nn.Softmin): "has no kernel",
+    (torch.nn.Softmax2d, torch.nn.Softmin): "has no kernel",
     (torch.jit.ScriptModule,): "is already compiled to TorchScript",
 }
 # Other libraries' versions of the same layers, which only their names give away.
@@ -54,13 +60,14 @@ def convert(
     report: Callable[[Change], object] | None = None,
     skip: Callable[[str, Module], object] | None = None,
 ) -> _Model:
-    """Makes each Linear, LayerNorm, Softmax, LogSoftmax and recurrent module run our kernels, in place.
+    """Makes each module that `paddle_ops.nn` has a class for run our kernels, in place.
 
+    So do other libraries' norms, `Conv1D` and MLP blocks, if their `forward` computes what a kernel does.
     Modules and parameters stay the same objects, with their hooks and `state_dict` keys. Returns `model`.
 
     Args:
-        fuse: let an `nn.Sequential` run a Linear and the activation after it as one kernel, in each call in
-            which neither is hooked, wrapped or replaced.
+        fuse: let an `nn.Sequential` or an MLP block run a Linear with its activation or gate, in each call
+            in which none of them is hooked, wrapped or replaced.
         report: called with a `Change` for each module that was changed or skipped; `print` will do.
         skip: called with each module's name and the module. True leaves that one alone, but not its children.
     """
@@ -72,6 +79,8 @@ def convert(
         for name, module in model.named_modules():
             if isinstance(module, torch.nn.Sequential) and id(module) not in skipped:
                 changes += _fuse(f"{name}." if name else "", module, skipped)
+            elif id(module) not in skipped and (detail := _foreign.fuse(module, skipped)):
+                changes.append(Change(name, "fused", detail))
     if report:
         for change in changes:
             report(change)
@@ -86,10 +95,11 @@ def revert(model: _Model) -> _Model:
     """
     _check_model("revert", model)
     for module in model.modules():
+        _foreign.revert(module)
         kind = class_of(module)
         was_converted = _MARK in vars(module) or kind is Sequential
         original = original_of(kind) or (_STOCK.get(kind) if was_converted else None)
-        if original is None or _has_options_of_ours(module) or _has_hidden_forward(module):
+        if original is None or _has_options_of_ours(module) or has_hidden_forward(module):
             continue
         change_class(module, original)
         for name in (_MARK, "_fused_linears"):
@@ -123,8 +133,14 @@ def _adopt(module: Module, stock: type, ours: type) -> None:
 def _swap(name: str, module: Module, skipped: set[int]) -> Change | None:
     label = type(module).__name__
     stock = next((stock for stock in _OURS if isinstance(module, stock)), None)
+    is_foreign = stock is None or not _reaches_forward(module, stock)
+    if is_foreign and id(module) not in skipped and _foreign.adopt(module):
+        return Change(name, "converted", label)
+    if _foreign.is_adopted(module):
+        return None
     if stock is None:
         reason = _reason_out_of_reach(module)
+        reason = "was named by skip" if reason and id(module) in skipped else reason
         return Change(name, "skipped", f"{label} {reason}") if reason else None
     if isinstance(module, _OURS[stock]):
         return None
@@ -139,18 +155,13 @@ def _swap(name: str, module: Module, skipped: set[int]) -> Change | None:
 def _reason_out_of_reach(module: Module) -> str | None:
     reason = next((reason for kinds, reason in _OUT_OF_REACH.items() if isinstance(module, kinds)), None)
     if reason is None and type(module).__name__.endswith(_NAME_ENDINGS) and not children_of(module):
-        return "is not one of torch.nn's classes"
+        return "does not compute what one of our kernels does"
     return reason
-
-
-def _has_hidden_forward(module: Module) -> bool:
-    """Whether a wrapper holds the class's `forward` where a change of class cannot replace it."""
-    return "forward" in vars(module) and not kept_forwards(module)
 
 
 def _reaches_forward(module: Module, stock: type[Module]) -> bool:
     """Whether calls end in `stock.forward` by a way that a change of class diverts."""
-    if _has_hidden_forward(module):
+    if has_hidden_forward(module):
         return False
     kinds = itertools.takewhile(lambda kind: kind is not stock, type(module).__mro__)
     forwards = (inspect.unwrap(vars(kind)["forward"]) for kind in kinds if "forward" in vars(kind))

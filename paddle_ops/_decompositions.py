@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paddle_ops import _extension  # noqa: F401  (defines the operators)
+from paddle_ops import _extension, _reference  # noqa: F401  (the first defines the operators)
 from paddle_ops._reference import widen
 from paddle_ops._stock import activate
 from paddle_ops._torch_internals import compiles_ahead_of_time
@@ -20,6 +20,7 @@ aten, ours = torch.ops.aten, torch.ops.paddle_ops
 
 # By their numbers in csrc/api/activation.h.
 _ACTIVATIONS = ("identity", "relu", "sigmoid", "tanh", "gelu", "gelu_tanh", "silu")
+_REDUCTIONS = ("none", "mean", "sum")
 
 # The ratios below are our speed over Inductor's on an H100, beside an elementwise neighbour that it fuses.
 # Softmax is 1.2 to 1.6 at 32,000 and 0.8 at 16,384, where Inductor still reads a row once.
@@ -58,11 +59,20 @@ def _keeps_softmax(input: Tensor, dim: int, log: bool, widens: bool) -> bool:
     return _has_few_rows(input, length) or not (log or widens)
 
 
-def _keeps_layer_norm(input: Tensor, axis: int, backward: bool) -> bool:
+def _keeps_cross_entropy(input: Tensor, axis: int) -> bool:
+    if not (_is_known(math.prod(input.shape[axis + 1 :]) == 1) and _is_known(input.shape[axis] >= _LONG_ROW)):
+        return False
+    # Float32 logits have often just been cast, and Inductor never stores those.
+    return input.dtype.itemsize == 2 or _has_few_rows(input, input.shape[axis])
+
+
+def _keeps_layer_norm(input: Tensor, axis: int, inner_axes: int, backward: bool) -> bool:
     if not _can_pass_a_dtype():
         return False
     if _is_known(input.numel() == 0):  # torch's statistics of nothing are NaN, and ours are 0
         return True
+    if inner_axes > 0:  # Inductor is free to choose another layout
+        return False
     width = math.prod(input.shape[axis:])
     if backward:
         return _has_few_rows(input, width) and _is_known(width >= _WIDE_ROW)
@@ -103,6 +113,61 @@ def _softmax_backward(grad_output: Tensor, output: Tensor, dim: int, log: bool, 
     return backward(grad_output, output, dim, output.dtype).to(dtype).contiguous()
 
 
+def _cross_entropy_forward(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    axis: int,
+    reduction: int,
+    ignore_index: int,
+    smoothing: float,
+    widens: bool,
+    keep: bool,
+) -> Any:
+    if _keeps_cross_entropy(input, axis):
+        return NotImplemented
+    x = widen(input)
+    largest = x.amax(axis, keepdim=True)
+    log_sum = (x - largest).exp().sum(axis, keepdim=True).log()
+    losses, parts = _reference.cross_entropy_from(
+        x - largest - log_sum, target, weight, axis, ignore_index, smoothing
+    )
+    divisor = parts.sum() if _REDUCTIONS[reduction] == "mean" else x.new_ones(())
+    loss = losses.contiguous() if _REDUCTIONS[reduction] == "none" else losses.sum() / divisor
+    normalizers = (
+        torch.stack([largest.squeeze(axis), log_sum.squeeze(axis)], -1).contiguous()
+        if keep
+        else x.new_empty(0)
+    )
+    class_weights = x.new_full((), x.shape[axis]) if weight is None else weight.sum()
+    return (
+        loss if widens else loss.to(input.dtype),
+        normalizers,
+        torch.stack([divisor, class_weights * (smoothing > 0)]),
+    )
+
+
+def _cross_entropy_backward(
+    grad_loss: Tensor,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    normalizers: Tensor,
+    totals: Tensor,
+    axis: int,
+    reduction: int,
+    ignore_index: int,
+    smoothing: float,
+) -> Any:
+    """Elementwise, so Inductor does as well, and can fuse it with a cast or a padding."""
+    largest, log_sum = (each.unsqueeze(axis) for each in normalizers.unbind(-1))
+    probabilities, scale = (widen(input) - largest - log_sum).exp(), grad_loss / totals[0]
+    grad = _reference.cross_entropy_grad_from(
+        probabilities, scale, target, weight, axis, ignore_index, smoothing
+    )
+    return grad.to(input.dtype).contiguous()
+
+
 def _layer_norm_forward(
     input: Tensor,
     weight: Tensor | None,
@@ -111,21 +176,47 @@ def _layer_norm_forward(
     axis: int,
     dtype: torch.dtype,
     statistics: bool,
+    inner_axes: int = 0,
+    centres: bool = True,
+    rounds: bool = False,
 ) -> Any:
-    if _keeps_layer_norm(input, axis, backward=False):
+    if _keeps_layer_norm(input, axis, inner_axes, backward=False):
         return NotImplemented
-    shape = input.shape[axis:]
-    x = widen(input).contiguous()
-    variance, mean = torch.var_mean(x, list(range(axis, x.dim())), correction=0, keepdim=True)
-    y = (x - mean) * (variance + eps).rsqrt()
+    x, end = widen(input).contiguous(), input.dim() - inner_axes
+    axes, shape = list(range(axis, end)), (*input.shape[axis:end], *[1] * inner_axes)
+    if centres:
+        variance, mean = torch.var_mean(x, axes, correction=0, keepdim=True)
+        x = x - mean
+    else:
+        variance = x.square().mean(axes, keepdim=True)
+        mean = torch.zeros_like(variance)
+    y = x * (variance + eps).rsqrt()
+    if rounds:
+        y = widen(y.to(input.dtype))
     if weight is not None:
         y = y * weight.reshape(shape)
     if bias is not None:
         y = y + bias.reshape(shape)
-    rows = input.shape[:axis]
     return y.to(dtype), *(
-        each.reshape(rows) if statistics else each.new_empty(0) for each in (mean, variance)
+        each.squeeze(axes) if statistics else each.new_empty(0) for each in (mean, variance)
     )
+
+
+def _add_norm_forward(
+    input: Tensor,
+    residual: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    axis: int,
+    dtype: torch.dtype,
+    statistics: bool,
+    centres: bool,
+) -> Any:
+    if _keeps_layer_norm(input, axis, 0, backward=False):
+        return NotImplemented
+    total = (input + residual).contiguous()
+    return *_layer_norm_forward(total, weight, bias, eps, axis, dtype, statistics, 0, centres), total
 
 
 def _layer_norm_backward(
@@ -138,17 +229,27 @@ def _layer_norm_backward(
     axis: int,
     parameter_dtype: torch.dtype,
     mask: list[bool],
+    inner_axes: int = 0,
+    centres: bool = True,
+    grad_sum: Tensor | None = None,
 ) -> Any:
-    if _keeps_layer_norm(input, axis, backward=True):
+    if _keeps_layer_norm(input, axis, inner_axes, backward=True):
         return NotImplemented
-    shape = input.shape[axis:]
-    x, per_row = widen(input), (*input.shape[:axis], *[1] * len(shape))
-    statistics = (mean.reshape(per_row), (variance.reshape(per_row) + eps).rsqrt())
+    x, end = widen(input), input.dim() - inner_axes
+    shape = input.shape[axis:end]
     # torch gives a parameter a gradient only if it is there.
     scale = x.new_ones(shape) if weight is None else widen(weight).reshape(shape)
-    grads = aten.native_layer_norm_backward(widen(grad_output), x, shape, *statistics, scale, scale, mask)
+    if centres and inner_axes == 0:
+        per_row = (*input.shape[:axis], *[1] * len(shape))
+        statistics = (mean.reshape(per_row), (variance.reshape(per_row) + eps).rsqrt())
+        grads = aten.native_layer_norm_backward(widen(grad_output), x, shape, *statistics, scale, scale, mask)
+    else:
+        grads = _reference.layer_norm_grad(
+            grad_output, x, mean, variance, scale, eps, axis, x.dtype, inner_axes, centres
+        )
+    grad_input = grads[0] + grad_sum if mask[0] and grad_sum is not None else grads[0]
     return (
-        grads[0].to(input.dtype).contiguous() if mask[0] else input.new_empty(0),
+        grad_input.to(input.dtype).contiguous() if mask[0] else input.new_empty(0),
         *((grads[i].flatten() if mask[i] else x.new_empty(0)).to(parameter_dtype) for i in (1, 2)),
     )
 
@@ -194,12 +295,52 @@ def _fc_backward(
     return grad_input, grad_weight, grad.sum(0) if wants_bias else grad.new_empty(0)
 
 
+def _gated_forward(
+    input: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor,
+    gate_bias: Tensor | None,
+    up_bias: Tensor | None,
+    activation: int,
+    keep: bool,
+) -> Any:
+    if _keeps_fc(input, gate_weight):
+        return NotImplemented
+    gate, gate_sums = _fc_forward(input, gate_weight, gate_bias, activation, keep)
+    up, up_sums = _fc_forward(input, up_weight, up_bias, 0, keep)
+    return gate * up, gate_sums, up_sums
+
+
+def _gated_backward(
+    grad_output: Tensor,
+    input: Tensor | None,
+    gate_weight: Tensor | None,
+    up_weight: Tensor | None,
+    gate_sums: Tensor,
+    up_sums: Tensor,
+    activation: int,
+    mask: list[bool],
+) -> tuple[Tensor, ...]:
+    gate = activate(gate_sums, _ACTIVATIONS[activation])
+    saved = _reference.saved_for_slope(_ACTIVATIONS[activation], gate_sums, gate)
+    of_gate = _fc_backward(
+        grad_output * up_sums, input if mask[0] else None, gate_weight, saved, activation, False, mask[2]
+    )
+    of_up = _fc_backward(grad_output * gate, input if mask[1] else None, up_weight, None, 0, False, mask[3])
+    return of_gate[0] + of_up[0], of_gate[1], of_up[1], of_gate[2], of_up[2]
+
+
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     ours._cast.default: _cast,
     ours._softmax_forward.default: _softmax_forward,
     ours._softmax_backward.default: _softmax_backward,
+    ours._cross_entropy_forward.default: _cross_entropy_forward,
+    ours._cross_entropy_backward.default: _cross_entropy_backward,
+    ours._add_norm_forward.default: _add_norm_forward,
     ours._layer_norm_forward.default: _layer_norm_forward,
     ours._layer_norm_backward.default: _layer_norm_backward,
     ours._fc_forward.default: _fc_forward,
     ours._fc_backward.default: _fc_backward,
+    ours._gated_forward.default: _gated_forward,
+    ours._gated_backward.default: _gated_backward,
 }

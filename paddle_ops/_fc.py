@@ -16,6 +16,25 @@ def linear(
     return (_stock if ours is None else ours).linear(input, weight, bias, activation)
 
 
+@_stock.scripted_as(_stock.gated_linear)
+def gated_linear(
+    input: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor,
+    gate_bias: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    activation: str | None = "silu",
+) -> Tensor:
+    """`linear(input, gate_weight, gate_bias, activation) * linear(input, up_weight, up_bias)`.
+
+    Both weights are `[N, K]`, and are read where they lie.
+    """
+    ours = operators(input, gate_weight, up_weight, gate_bias, up_bias)
+    return (_stock if ours is None else ours).gated_linear(
+        input, gate_weight, up_weight, gate_bias, up_bias, activation
+    )
+
+
 def fc(
     input: Tensor,
     weight: Tensor,

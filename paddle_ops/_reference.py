@@ -24,6 +24,10 @@ _ACTIVATION_GRADS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
+def saved_for_slope(activation: str, input: Tensor, output: Tensor) -> Tensor | None:
+    return {"identity": None, "relu": output, "sigmoid": output, "tanh": output}.get(activation, input)
+
+
 def widen(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
@@ -37,16 +41,91 @@ def softmax_grad(grad_output: Tensor, output: Tensor, dim: int, log: bool) -> Te
     return dy - y.exp() * dy.sum(dim, keepdim=True) if log else y * (dy - (dy * y).sum(dim, keepdim=True))
 
 
-def _row_mean(rows: Tensor) -> Tensor:
-    return rows.sum(-1, keepdim=True) / max(rows.shape[-1], 1)
+def _class_weights(input: Tensor, weight: Tensor | None, axis: int) -> Tensor:
+    weights = input.new_ones(input.shape[axis]) if weight is None else weight
+    return weights.view(-1, *[1] * (input.dim() - 1 - axis))
+
+
+def _labels(
+    input: Tensor, target: Tensor, weight: Tensor | None, axis: int, ignore_index: int
+) -> tuple[Tensor, ...]:
+    """For each row, with an axis of 1 for the classes: a class, its weight, and whether it is ignored.
+
+    A target outside the classes has a weight of NaN.
+    """
+    target = target.unsqueeze(axis)
+    classes = target.clamp(0, input.shape[axis] - 1)
+    own = input.new_ones(target.shape) if weight is None else weight[classes]
+    return classes, own.where(classes == target, math.nan), target == ignore_index
+
+
+def cross_entropy_from(
+    logarithms: Tensor, target: Tensor, weight: Tensor | None, axis: int, ignore_index: int, smoothing: float
+) -> tuple[Tensor, Tensor]:
+    """From log-probabilities: each row's loss, and its part of a mean's divisor."""
+    classes, own, is_ignored = _labels(logarithms, target, weight, axis, ignore_index)
+    losses = (smoothing - 1) * own * logarithms.gather(axis, classes)
+    if smoothing > 0:
+        losses = losses - smoothing * (logarithms * _class_weights(logarithms, weight, axis)).mean(
+            axis, keepdim=True
+        )
+    parts = own.where(classes == target.unsqueeze(axis), 1)
+    return losses.masked_fill(is_ignored, 0).squeeze(axis), parts.masked_fill(is_ignored, 0).squeeze(axis)
+
+
+def cross_entropy_grad(
+    grad_loss: Tensor,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    totals: Tensor,
+    axis: int,
+    ignore_index: int,
+    smoothing: float,
+) -> Tensor:
+    return cross_entropy_grad_from(
+        widen(input).softmax(axis), grad_loss / totals[0], target, weight, axis, ignore_index, smoothing
+    ).to(input.dtype)
+
+
+def cross_entropy_grad_from(
+    probabilities: Tensor,
+    scale: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    axis: int,
+    ignore_index: int,
+    smoothing: float,
+) -> Tensor:
+    classes, own, is_ignored = _labels(probabilities, target, weight, axis, ignore_index)
+    scale = scale.expand(target.shape).unsqueeze(axis).masked_fill(is_ignored, 0)
+    weights = _class_weights(probabilities, weight, axis)
+    positions = torch.arange(len(weights), device=target.device).view(weights.shape)
+    of_target = (scale * (1 - smoothing) * own).masked_fill(is_ignored, 0)
+    grad = of_target * probabilities - of_target.where(positions == classes, 0)
+    if smoothing > 0:
+        grad = grad + scale * smoothing * (weights.mean() * probabilities - weights / len(weights))
+    return grad
+
+
+def _row_mean(rows: Tensor, axis: int = -1) -> Tensor:
+    return rows.sum(axis, keepdim=True) / max(rows.shape[axis], 1)
 
 
 def layer_norm(
-    input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, axis: int, dtype: torch.dtype
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    axis: int,
+    dtype: torch.dtype,
+    centres: bool = True,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """Or, unless it `centres`, RMS norm."""
     x = widen(input).flatten(axis)
     rough_mean = _row_mean(x)
-    mean = rough_mean + _row_mean(x - rough_mean)  # takes out the first mean's rounding error
+    # The second mean takes out the first one's rounding error.
+    mean = rough_mean + _row_mean(x - rough_mean) if centres else torch.zeros_like(rough_mean)
     variance = _row_mean((x - mean).square())
     y = (x - mean) * (variance + eps).rsqrt()
     if weight is not None:
@@ -65,14 +144,23 @@ def layer_norm_grad(
     eps: float,
     axis: int,
     parameter_dtype: torch.dtype,
+    inner_axes: int = 0,
+    centres: bool = True,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    matrix = (math.prod(input.shape[:axis]), math.prod(input.shape[axis:]))
-    dy = widen(grad_output).reshape(matrix)
-    inverse_deviation = (variance.reshape(matrix[0], 1) + eps).rsqrt()
-    normalized = (input.reshape(matrix) - mean.reshape(matrix[0], 1)) * inverse_deviation
-    g = dy if weight is None else dy * weight.flatten()
-    dx = inverse_deviation * (g - _row_mean(g) - normalized * _row_mean(g * normalized))
-    dweight, dbias = (dy * normalized).sum(0), dy.sum(0)
+    end = input.dim() - inner_axes
+    outer, length, inner = (
+        math.prod(input.shape[:axis]),
+        math.prod(input.shape[axis:end]),
+        math.prod(input.shape[end:]),
+    )
+    dy = widen(grad_output).reshape(outer, length, inner)
+    inverse_deviation = (variance.reshape(outer, 1, inner) + eps).rsqrt()
+    normalized = (input.reshape(dy.shape) - mean.reshape(outer, 1, inner)) * inverse_deviation
+    g = dy if weight is None else dy * weight.reshape(length, 1)
+    dx = inverse_deviation * (
+        (g - _row_mean(g, 1) if centres else g) - normalized * _row_mean(g * normalized, 1)
+    )
+    dweight, dbias = (dy * normalized).sum((0, 2)), dy.sum((0, 2))
     return dx.reshape(input.shape).to(input.dtype), dweight.to(parameter_dtype), dbias.to(parameter_dtype)
 
 
@@ -97,3 +185,24 @@ def linear_grad(
     grad_input = None if weight is None else grad @ weight
     grad_weight = None if input is None else rows.T @ input.reshape(rows.shape[0], input.shape[-1])
     return grad_input, grad_weight, rows.sum(0)
+
+
+def gated_linear_grad(
+    grad_output: Tensor | None,
+    grad_gate_sums: Tensor | None,
+    grad_up_sums: Tensor | None,
+    input: Tensor | None,
+    gate_weight: Tensor | None,
+    up_weight: Tensor | None,
+    gate_sums: Tensor,
+    up_sums: Tensor,
+    activation: str,
+) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor, Tensor]:
+    """Of the input, both weights and both biases, as far as `linear_grad` gives them."""
+    grad = torch.zeros_like(up_sums) if grad_output is None else grad_output
+    gate = activate(gate_sums, activation)
+    saved = saved_for_slope(activation, gate_sums, gate)
+    of_gate = linear_grad(grad * up_sums, grad_gate_sums, input, gate_weight, saved, activation)
+    of_up = linear_grad(grad * gate, grad_up_sums, input, up_weight, None, "identity")
+    grad_input = None if of_gate[0] is None or of_up[0] is None else of_gate[0] + of_up[0]
+    return grad_input, of_gate[1], of_up[1], of_gate[2], of_up[2]

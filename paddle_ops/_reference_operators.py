@@ -34,6 +34,7 @@ def _register(
 
 _register(_reference.softmax)
 _register(_reference.softmax_grad)
+_register(_reference.cross_entropy_grad)
 _register(_reference.layer_norm)
 _register(_reference.layer_norm_grad)
 _register(_reference.linear)
@@ -41,6 +42,12 @@ _register(
     _reference.linear_grad,
     "(Tensor? grad_output, Tensor? grad_preactivation, Tensor? input, Tensor? weight, Tensor? saved, "
     "str activation) -> (Tensor?, Tensor?, Tensor)",
+)
+_register(
+    _reference.gated_linear_grad,
+    "(Tensor? grad_output, Tensor? grad_gate_sums, Tensor? grad_up_sums, Tensor? input, Tensor? gate_weight, "
+    "Tensor? up_weight, Tensor gate_sums, Tensor up_sums, str activation) "
+    "-> (Tensor?, Tensor?, Tensor?, Tensor, Tensor)",
 )
 _register(_reference_rnn.gru, loops=True)
 _register(_reference_rnn.rnn_layer, loops=True, for_onnx=_onnx.rnn_layer)

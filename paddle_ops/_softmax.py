@@ -20,3 +20,23 @@ def log_softmax(input: Tensor, dim: int = -1, dtype: torch.dtype | None = None) 
     """`torch.log_softmax`, with the arguments of `softmax`."""
     ours = operators(input)
     return (_stock if ours is None else ours).log_softmax(input, dim, dtype)
+
+
+@_stock.scripted_as(_stock.cross_entropy)
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """`torch.nn.functional.cross_entropy`, for logits `[C]` or `[N, C, ...]`, without making probabilities.
+
+    The kernels take int64 class indices. There a target outside the classes makes its loss and gradient NaN.
+    """
+    ours = operators(input, target, weight)
+    if ours is None or reduction == "elementwise_mean":  # which torch still takes, with a warning
+        ours = _stock
+    return ours.cross_entropy(input, target, weight, ignore_index, reduction, label_smoothing)

@@ -50,16 +50,80 @@ def log_softmax(input: Tensor, dim: int = -1, dtype: torch.dtype | None = None) 
     return torch.log_softmax(input, dim) if dtype is None else torch.log_softmax(input, dim, dtype=dtype)
 
 
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    return functional.cross_entropy(
+        input, target, weight, ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing
+    )
+
+
 def layer_norm(
     input: Tensor,
     normalized_shape: list[int],
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
+    dim: int | None = None,
 ) -> Tensor:
+    x = _move_last(input, dim, len(normalized_shape))
     if _needs_widening(input, bias if weight is None else weight):
-        return functional.layer_norm(input.float(), normalized_shape, weight, bias, eps).to(input.dtype)
-    return functional.layer_norm(input, normalized_shape, weight, bias, eps)
+        y = functional.layer_norm(x.float(), normalized_shape, weight, bias, eps).to(input.dtype)
+    else:
+        y = functional.layer_norm(x, normalized_shape, weight, bias, eps)
+    return _move_back(y, input, dim, len(normalized_shape))
+
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: list[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    dim: int | None = None,
+) -> Tensor:
+    y = functional.rms_norm(_move_last(input, dim, len(normalized_shape)), normalized_shape, weight, eps)
+    return _move_back(y, input, dim, len(normalized_shape))
+
+
+def add_layer_norm(
+    input: Tensor,
+    residual: Tensor,
+    normalized_shape: list[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> tuple[Tensor, Tensor]:
+    total = input + residual
+    return layer_norm(total, normalized_shape, weight, bias, eps), total
+
+
+def add_rms_norm(
+    input: Tensor,
+    residual: Tensor,
+    normalized_shape: list[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    total = input + residual
+    return rms_norm(total, normalized_shape, weight, eps), total
+
+
+def _move_last(input: Tensor, dim: int | None, count: int) -> Tensor:
+    if dim is None:
+        return input
+    return input.movedim(list(range(dim, dim + count)), list(range(-count, 0)))
+
+
+def _move_back(output: Tensor, input: Tensor, dim: int | None, count: int) -> Tensor:
+    if dim is None:
+        return output
+    output = output.movedim(list(range(-count, 0)), list(range(dim, dim + count)))
+    return output.contiguous() if isinstance(input, Tensor) and input.is_contiguous() else output
 
 
 def _needs_widening(input: Tensor, parameter: Tensor | None) -> bool:
@@ -77,3 +141,14 @@ def linear(
 ) -> Tensor:
     sums = functional.linear(input, weight, bias)
     return sums if activation is None else activate(sums, activation)
+
+
+def gated_linear(
+    input: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor,
+    gate_bias: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    activation: str | None = "silu",
+) -> Tensor:
+    return linear(input, gate_weight, gate_bias, activation) * linear(input, up_weight, up_bias)

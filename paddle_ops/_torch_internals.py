@@ -59,6 +59,16 @@ def untraced() -> Iterator[None]:
         torch._C._set_tracing_state(trace)  # type: ignore[attr-defined]
 
 
+def is_autocast_operator(name: str) -> bool:
+    """Whether autocast on a GPU casts the arguments of torch's operator of this name."""
+    overloads = getattr(torch.ops.aten, name, None)
+    return overloads is not None and any(
+        torch._C._dispatch_has_kernel_for_dispatch_key(getattr(overloads, each).name(), "AutocastCUDA")
+        for each in overloads.overloads()
+        if torch._C._dispatch_has_kernel(getattr(overloads, each).name())
+    )
+
+
 # ---- Modules.
 
 

@@ -23,17 +23,38 @@ def softmax(x, dim=-1, log=False, widens=False):
     return (torch.log_softmax if log else torch.softmax)(x, dim, dtype=dtype)
 
 
-def layer_norm(x, weight=None, bias=None, eps=1e-5, widens=False):
+def cross_entropy(x, target, weight=None, **options):
+    """In float32, since torch rounds its 16-bit log-probabilities."""
+    wide = torch.promote_types(x.dtype, torch.float32)
+    return functional.cross_entropy(
+        x.to(wide), target, None if weight is None else weight.to(wide), **options
+    ).to(x.dtype)
+
+
+def layer_norm(x, weight=None, bias=None, eps=1e-5, widens=False, centres=True, dim=-1):
     """Spelled out, because torch's own kernel is wrong on some of the inputs that matter."""
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    wide = x.to(torch.promote_types(x.dtype, torch.float32)).movedim(dim, -1)
     variance, mean = torch.var_mean(wide, -1, correction=0, keepdim=True)
-    y = (wide - mean) / (variance + eps).sqrt()
-    y = y * (1 if weight is None else weight) + (0 if bias is None else bias)
+    y = (
+        (wide - mean) / (variance + eps).sqrt()
+        if centres
+        else wide / (wide.square().mean(-1, keepdim=True) + eps).sqrt()
+    )
+    y = (y * (1 if weight is None else weight) + (0 if bias is None else bias)).movedim(-1, dim)
     return y if widens else y.to(x.dtype)
+
+
+def add_norm(x, residual, *parameters, **options):
+    total = x + residual
+    return layer_norm(total, *parameters, **options), total
 
 
 def linear(x, weight, bias=None, activation=None, layout="NK"):
     return ACTIVATIONS[activation](functional.linear(x, weight if layout == "NK" else weight.T, bias))
+
+
+def gated_linear(x, gate_weight, up_weight, gate_bias=None, up_bias=None, activation="silu"):
+    return linear(x, gate_weight, gate_bias, activation) * linear(x, up_weight, up_bias)
 
 
 def gru(*tensors, **options):

@@ -63,9 +63,33 @@ def softmax(x, dim=-1, log=False, widens=False):
     return (po.log_softmax if log else po.softmax)(x, dim, torch.float32 if widens else None)
 
 
-def layer_norm(x, weight=None, bias=None, eps=1e-5, widens=False):
+def permuted(x, order, function=softmax):
+    return function(x.permute(order))
+
+
+def targets_for(x):
+    """From the last class down, with every fifth ignored."""
+    rows = torch.arange(x.numel() // x.shape[1], device=x.device).view(x[:, 0].shape)
+    return ((-1 - 7 * rows) % x.shape[1]).masked_fill(rows % 5 == 4, -100)
+
+
+def losses(x, function=po.cross_entropy):
+    """Of each row; and their mean, with weights and smoothing."""
+    target, weight = targets_for(x), (torch.arange(x.shape[1], device=x.device) % 3 + 1).to(x.dtype)
+    return function(x, target, reduction="none"), function(x, target, weight, label_smoothing=0.25).view(1)
+
+
+def layer_norm(x, weight=None, bias=None, eps=1e-5, widens=False, centres=True, dim=None):
+    if not centres:
+        return po.rms_norm(x, x.shape[dim or -1], weight, eps, dim=dim)
     with torch.autocast("cuda", enabled=widens):
-        return po.layer_norm(x, x.shape[-1], weight, bias, eps)
+        return po.layer_norm(x, x.shape[dim or -1], weight, bias, eps, dim=dim)
+
+
+def add_norm(x, residual, *parameters, centres):
+    return (po.add_layer_norm if centres else po.add_rms_norm)(
+        x, residual, x.shape[-1], *parameters, eps=1e-5
+    )
 
 
 def linear(x, weight, bias=None, activation=None, layout="NK"):
@@ -138,7 +162,12 @@ def cast(x, step=1, function=po.cast):
 # By op: ours, and the same in plain torch.
 FUNCTIONS: dict[str, tuple[Callable, Callable]] = {
     "softmax": (softmax, formulas.softmax),
+    "permuted": (permuted, functools.partial(permuted, function=formulas.softmax)),
+    "cross_entropy": (losses, functools.partial(losses, function=formulas.cross_entropy)),
     "layer_norm": (layer_norm, formulas.layer_norm),
+    "channel_norm": (layer_norm, formulas.layer_norm),
+    "add_norm": (add_norm, formulas.add_norm),
+    "gated": (po.gated_linear, formulas.gated_linear),
     "fc": (linear, formulas.linear),
     "gru": (gru, functools.partial(gru, function=formulas.gru)),
     "lstm": (lstm, functools.partial(lstm, function=formulas.lstm)),
@@ -177,7 +206,7 @@ class Path:
 
     def make_inputs(self, fill=randn):
         def make(index, shape):
-            is_weight = len(shape) == 2 and index > STATES.get(self.op, 0)
+            is_weight = len(shape) == 2 and index > STATES.get(self.op, 0) and self.op != "add_norm"
             depth = shape[0 if self.options.get("layout") == "KN" else -1]
             dtype = self.parameter_dtype if index > 0 and self.parameter_dtype else self.dtype
             return fill(*shape, dtype=dtype, scale=max(depth, 4) ** -0.5 if is_weight else 1)
@@ -240,20 +269,26 @@ ROW_COUNTS, MOST_ELEMENTS = (3, 24, 70, 2100), 5 << 20
 LENGTHS_AND_INNERS = [(5, 3), (5, 4101), (21, 4101), (500, 3), (500, 8), (3000, 3), (3000, 8), (40_000, 8)]
 
 
+def column_traits(plan):
+    meeting = "block" if plan["slices"] == 1 else "cluster" if plan["shape"].cluster > 1 else "twice"
+    return f"columns_{meeting}", ("columns", plan["width"], plan["depth"])
+
+
+def column_shapes(row_counts, most_elements):
+    shapes = [(outer, *sizes) for outer in row_counts for sizes in LENGTHS_AND_INNERS]
+    return [shape for shape in shapes if math.prod(shape) <= most_elements]
+
+
 def softmax_paths(dtype, widens=False, row_counts=ROW_COUNTS, most_elements=MOST_ELEMENTS):
     planned_as = torch.float32 if widens else dtype
     shapes = [(*matrix, 1) for matrix in matrices(row_counts, most_elements)]
-    columns = [(outer, *sizes) for outer in row_counts for sizes in LENGTHS_AND_INNERS]
-    shapes += [shape for shape in columns if math.prod(shape) <= most_elements]
+    shapes += column_shapes(row_counts, most_elements)
     for card, shape in itertools.product(CARDS[:2], shapes):
         strategies, kernels = [], []
         for backward in (False, True):
             plan = plans.softmax(card.limits(), *shape, planned_as, backward)
             if plan["strategy"] == "columns":
-                meeting = (
-                    "block" if plan["slices"] == 1 else "cluster" if plan["shape"].cluster > 1 else "twice"
-                )
-                strategy, kernel = f"columns_{meeting}", ("columns", plan["width"], shape[1] <= 8)
+                strategy, kernel = column_traits(plan)
             else:
                 strategy, kernel = row_traits(plan, shape[0] * shape[2], shape[1])
             strategies.append(strategy + "_inner" * (shape[2] > 1 and plan["strategy"] == "tile"))
@@ -274,6 +309,64 @@ def layer_norm_paths(
         yield Path(
             "layer_norm", shapes, dtype, strategies, kernels, {"widens": widens}, parameter_dtype, card
         )
+
+
+def add_norm_paths(dtype, row_counts=ROW_COUNTS, most_elements=MOST_ELEMENTS):
+    """The same kernels, which the two norms share. Each type takes one of them."""
+    centres = dtype.itemsize > 2
+    for card, (rows, width) in itertools.product(CARDS[:2], matrices(row_counts, most_elements)):
+        both = (
+            plans.layer_norm(card.limits(), rows, width, dtype, backward, has_residual=True)
+            for backward in (False, True)
+        )
+        strategies, kernels = zip(*(row_traits(plan, rows, width) for plan in both), strict=True)
+        shapes = [(rows, width)] * 2 + [(width,)] * (1 + centres)
+        yield Path("add_norm", shapes, dtype, strategies, kernels, {"centres": centres}, card=card)
+
+
+def channel_norm_paths(
+    dtype, parameter_dtype=None, widens=False, row_counts=ROW_COUNTS, most_elements=MOST_ELEMENTS
+):
+    for card, shape in itertools.product(CARDS[:2], column_shapes(row_counts, most_elements)):
+        plan = plans.layer_norm(card.limits(), *shape[:2], dtype, False, inner=shape[2])
+        strategy, kernel = column_traits(plan)
+        strategy += "_chunks" * (plan["slice_length"] > plan["along"] * plan["depth"]) + "_tall" * (
+            plan["tiles"] > 1024
+        )
+        shapes, options = [shape, shape[1:2], shape[1:2]], {"dim": 1, "widens": widens}
+        yield Path("channel_norm", shapes, dtype, [strategy], [kernel], options, parameter_dtype, card)
+
+
+def cross_entropy_paths(dtype, row_counts=ROW_COUNTS, most_elements=MOST_ELEMENTS):
+    shapes = [(*matrix, 1) for matrix in matrices(row_counts, most_elements)] + column_shapes(
+        row_counts, most_elements
+    )
+    for card, shape in itertools.product(CARDS[:2], shapes):
+        plan = plans.cross_entropy(card.limits(), *shape, dtype, False)
+        if plan["strategy"] == "columns":
+            strategy, kernel = column_traits(plan)
+        else:
+            kernel = "single" if plan["width"] == 1 else "ragged" if shape[1] % plan["width"] else "whole"
+            team = (
+                "split"
+                if plan["splits"] > 1
+                else "walks"
+                if plan["slices"] > 1
+                else "block"
+                if plan["lanes"] > 32
+                else "warp"
+            )
+            strategy = f"stream_{team}_{kernel}"
+        yield Path("cross_entropy", [shape], dtype, [strategy], [kernel], card=card)
+
+
+def permuted_paths(dtype):
+    for name, shape, order in [
+        ("transposed", (3, 70, 2, 66), (2, 0, 3, 1)),
+        ("packs", (9, 5, 16), (1, 0, 2)),
+        ("elements", (9, 37, 3), (0, 2, 1)),
+    ]:
+        yield Path("permuted", [shape], dtype, [name], options={"order": order})
 
 
 FC_SIZES = [(1, 1032, 40), (1, 333, 41), (300, 136, 1), (700, 136, 520), (700, 131, 517)]
@@ -301,6 +394,25 @@ def fc_paths(dtype, sizes=FC_SIZES):
             yield Path(
                 "fc", shapes, dtype, [name], kernels, {"activation": activation, "layout": layout}, rank=rank
             )
+
+
+GATED_SIZES = [(1, 1032, 41), (5, 520, 72), (13, 520, 75), (5, 523, 72), (150, 136, 137)]
+
+
+def gated_paths(dtype, sizes=GATED_SIZES):
+    for m, k, n in sizes:
+        shapes = [(m, k), (n, k), (n, k), (n,), (n,)]
+        ranked = [
+            plan
+            for plan in plans.fc(CARDS[0].limits(), m, k, 2 * n, dtype, True, "silu")
+            if plan["strategy"] == "few_rows"
+        ]
+        if m > 16 or k % 8 or not ranked:
+            yield Path("gated", shapes, dtype, ["apart_few" if m <= 16 else "apart"])
+            continue
+        for rank, plan in enumerate(ranked):
+            name = "few_rows" + "_split" * (plan["splits"] > 1) + "_one" * (m == 1)
+            yield Path("gated", shapes, dtype, [name], [plan["tile_rows"]], rank=rank)
 
 
 def tf32_settings(dtype):
@@ -407,8 +519,13 @@ def paths_in(dtype):
     longest = {"most_elements": 7 << 20} if dtype.itemsize > 2 else {}
     return itertools.chain(
         softmax_paths(dtype),
+        permuted_paths(dtype),
+        cross_entropy_paths(dtype),
         layer_norm_paths(dtype, **longest),
+        add_norm_paths(dtype),
+        channel_norm_paths(dtype),
         fc_paths(dtype),
+        gated_paths(dtype),
         recurrent_paths(dtype),
         step_paths(dtype),
         stack_paths(dtype),
@@ -432,7 +549,8 @@ def every_kernel():
     paths = [path for dtype in FLOATS for path in paths_in(dtype)]
     for dtype in HALVES:
         paths += softmax_paths(dtype, widens=True)
-        paths += [path for widens in (False, True) for path in layer_norm_paths(dtype, torch.float32, widens)]
+        for norm_paths, widens in itertools.product((layer_norm_paths, channel_norm_paths), (False, True)):
+            paths += norm_paths(dtype, torch.float32, widens)
     return for_each_kernel(paths)
 
 

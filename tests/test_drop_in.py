@@ -24,6 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(nested tensors|Sparse|contigu
 MODULES = {
     "Linear": lambda: nn.Linear(8, 8),
     "LayerNorm": lambda: nn.LayerNorm(8),
+    "RMSNorm": lambda: nn.RMSNorm(8),
     "Softmax": lambda: nn.Softmax(-1),
     "LogSoftmax": lambda: nn.LogSoftmax(-1),
     "fused": lambda: nn.Sequential(nn.Linear(8, 8), nn.GELU()),

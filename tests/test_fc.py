@@ -205,3 +205,34 @@ def test_tf32_follows_the_matmul_flag(matmul_flag_restored):
     torch.backends.cuda.matmul.allow_tf32 = True
     if torch.cuda.get_device_capability() >= (8, 0):
         assert 1e-4 < (po.linear(x, weight) - exact).abs().max() < 1e-2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "launches"), [(1, 1), (16, 1), (300, 3)])
+def test_a_gate_is_one_launch_for_few_rows(rows, launches):
+    tensors = [
+        randn(*shape, dtype=torch.bfloat16).requires_grad_()
+        for shape in [(rows, 256), (512, 256), (512, 256)]
+    ]
+    assert len(kernels(po.gated_linear, *tensors)) == launches
+
+
+@pytest.mark.parametrize(("learning", "saved"), [((0,), {(5, 4), (3, 5)}), ((1,), {(3, 4), (3, 5)})])
+def test_a_gate_saves_its_two_sums_and_only_the_operands_it_needs(learning, saved, kernel_device):
+    tensors = [
+        randn(*shape, device=kernel_device).requires_grad_(i in learning)
+        for i, shape in enumerate([(3, 4), (5, 4), (5, 4)])
+    ]
+    shapes = []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: (shapes.append(x.shape), x.detach())[1], lambda x: x
+    ):
+        output = po.gated_linear(*tensors)
+    assert set(shapes) == saved and shapes.count((3, 5)) == 2
+    assert torch.autograd.grad(output.sum(), tensors[learning[0]])[0].shape == tensors[learning[0]].shape
+
+
+def test_a_gate_names_the_weight_that_does_not_fit(kernel_device):
+    x, weight = randn(3, 4, device=kernel_device), randn(5, 4, device=kernel_device)
+    with pytest.raises(RuntimeError, match=r"gated_linear: up_weight must have shape \[5, 4\]"):
+        po.gated_linear(x, weight, weight[1:])

@@ -6,10 +6,14 @@ import pytest
 import torch
 from paths import (
     CARDS,
+    add_norm_paths,
     cast_paths,
+    channel_norm_paths,
+    cross_entropy_paths,
     every_strategy,
     fc_paths,
     for_each_strategy,
+    gated_paths,
     layer_norm_paths,
     over,
     recurrent_paths,
@@ -106,7 +110,11 @@ def paths_with(rows):
     return itertools.chain(
         softmax_paths(dtype, **limits),
         layer_norm_paths(dtype, **limits),
+        add_norm_paths(dtype, **limits),
+        channel_norm_paths(dtype, **limits),
+        cross_entropy_paths(dtype, **limits),
         fc_paths(torch.bfloat16, fc_sizes),
+        gated_paths(torch.bfloat16, [(rows, 136, 8), (8, 136, rows)]),
         recurrent_paths(torch.bfloat16, [(3, rows, 8, 40), (1, rows, 8, 8)], CARDS[:1], [False]),
         cast_paths(rows),
     )

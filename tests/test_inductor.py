@@ -11,6 +11,7 @@ from support import kernels, outputs_and_gradients, randn
 from test_integration import OPS, describe, make
 from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.decomposition import select_decomp_table
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import paddle_ops as po
@@ -43,6 +44,10 @@ def gelu(x, weight):
     return po.linear(x, weight, None, "gelu")
 
 
+def loss(x):
+    return po.cross_entropy(x, x.new_zeros(x[:, 0].shape, dtype=torch.int64))
+
+
 BOTH = {op: [f"{op}_backward", f"{op}_forward"] for op in ("softmax", "layer_norm", "rnn")}
 CHOICES = [
     (po.softmax, [(1, 32000)], BOTH["softmax"]),
@@ -55,6 +60,20 @@ CHOICES = [
     (norm, [(32, 802816)], ["layer_norm_backward"]),
     (norm, [(1, 768)], []),
     (norm, [(32, 512, 768)], []),
+    (lambda x: po.rms_norm(x, 65536), [(8, 65536)], BOTH["layer_norm"]),
+    (lambda x: po.rms_norm(x, 2048), [(4096, 2048)], []),
+    (lambda x: po.layer_norm(x, 96, dim=1), [(64, 96, 56, 56)], []),
+    (
+        lambda x, r: po.add_rms_norm(x, r, 65536),
+        [(8, 65536)] * 2,
+        ["add_norm_forward", "layer_norm_backward"],
+    ),
+    (lambda x, r: po.add_layer_norm(x, r, 768), [(4096, 768)] * 2, []),
+    (loss, [(4096, 50257)], ["cross_entropy_forward"]),
+    (lambda x: loss(x.float()), [(4096, 50257)], []),
+    (loss, [(8, 19, 512, 512)], []),
+    (po.gated_linear, [(1, 2048), (8192, 2048), (8192, 2048)], ["gated_forward"]),
+    (po.gated_linear, [(4096, 2048), (8192, 2048), (8192, 2048)], []),
     (gelu, [(8, 4096), (4096, 4096)], ["fc_forward"]),
     (gelu, [(65536, 512), (10, 512)], ["fc_forward"]),
     (gelu, [(4096, 4096), (8, 4096)], []),
@@ -145,6 +164,24 @@ def test_layer_norms_decomposition_computes_layer_norm():
     torch.testing.assert_close(results, po.layer_norm_forward(x, weight, bias, 0.1, 1))
     grads = decomposed("_layer_norm_backward", seed, x, *results[1:], weight, 0.1, 1, x.dtype, [True] * 3)
     torch.testing.assert_close(list(grads), want[1:])
+
+
+@pytest.mark.parametrize("name", [name for name in OPS if re.search("norm$|cross_entropy|gated", name)])
+def test_the_decompositions_of_both_passes_compute_the_op(name):
+    """They are traced on meta tensors, which take the kernels' route, and then run on the CPU."""
+    fn, tensors = make(name, "cpu")
+    want, seeds = outputs_and_gradients(fn, tensors)
+    trace = make_fx(
+        lambda *both: outputs_and_gradients(fn, *both)[0],
+        DECOMPOSITIONS,
+        tracing_mode="fake",
+        _disable_torch_fn_metadata_mode=True,
+    )
+    graph = trace(*([tensor.detach().to("meta") for tensor in each] for each in (tensors, seeds)))
+    for node in graph.graph.nodes:
+        node.kwargs = {key: "cpu" if key == "device" else value for key, value in node.kwargs.items()}
+    graph.recompile()
+    torch.testing.assert_close(graph(tensors, seeds), want)
 
 
 @pytest.mark.gpu

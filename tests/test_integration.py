@@ -38,6 +38,16 @@ def projected_lstm(x, *others):
     return lstm(x, *others, lengths=lengths, resets=x[..., 0].detach() > 0.8, reverse=True)
 
 
+def weighted_loss(x):
+    weight = torch.arange(x.shape[1], device=x.device, dtype=x.dtype) + 1
+    target = torch.arange(x.shape[0] * x.shape[2], device=x.device).view(x.shape[0], -1) % 3
+    return po.cross_entropy(x, target, weight, ignore_index=1, label_smoothing=0.1)
+
+
+def row_losses(x):
+    return po.cross_entropy(x, torch.arange(x.shape[0], device=x.device), reduction="none")
+
+
 GRU_SHAPES = [(3, 2, 4), (2, 3), (9, 4), (9, 3), (9,), (9,)]
 OPS = {
     "cast": (lambda x: po.cast(po.cast(x, torch.float32), torch.float64), [(3, 5)]),
@@ -46,6 +56,15 @@ OPS = {
     "layer_norm": (lambda x, w, b: po.layer_norm(x, (2, 3), w, b), [(4, 2, 3), (2, 3), (2, 3)]),
     "layer_norm_forward": (lambda x, w: po.layer_norm_forward(x, w, begin_norm_axis=1), [(4, 2, 3), (6,)]),
     "layer_norm_grad": (layer_norm_grad, [(4, 5), (4, 5), (4,), (4,), (5,)]),
+    "channel_layer_norm": (lambda x, w, b: po.layer_norm(x, 3, w, b, dim=1), [(2, 3, 4), (3,), (3,)]),
+    "rms_norm": (lambda x, w: po.rms_norm(x, (2, 3), w, 0.1), [(4, 2, 3), (2, 3)]),
+    "permuted_rms_norm": (lambda x, w: po.rms_norm(x.permute(2, 0, 1), 3, w, dim=2), [(2, 3, 4), (3,)]),
+    "add_layer_norm": (lambda x, r, w, b: po.add_layer_norm(x, r, 5, w, b), [(3, 5), (3, 5), (5,), (5,)]),
+    "add_rms_norm": (lambda x, r, w: po.add_rms_norm(x, r, 5, w), [(3, 5), (3, 5), (5,)]),
+    "weighted_cross_entropy": (weighted_loss, [(2, 3, 4)]),
+    "cross_entropy": (row_losses, [(3, 5)]),
+    "gated_linear": (po.gated_linear, [(2, 3, 8), (5, 8), (5, 8), (5,), (5,)]),
+    "gated_tanh": (lambda *args: po.gated_linear(*args, activation="tanh"), [(20, 4), (5, 4), (5, 4)]),
     "linear": (lambda *args: po.linear(*args, "gelu"), [(2, 3, 4), (5, 4), (5,)]),
     "linear_silu": (lambda x, w: po.linear(x, w, None, "silu"), [(9, 4), (5, 4)]),
     "fc": (lambda *args: po.fc(*args, "tanh", padding_weights=True), [(3, 2, 2), (8, 7), (1, 3)]),
@@ -88,7 +107,12 @@ def test_operators_are_registered():
         "layer_norm",
         "layer_norm_forward",
         "layer_norm_grad",
+        "rms_norm",
+        "add_layer_norm",
+        "add_rms_norm",
+        "cross_entropy",
         "linear",
+        "gated_linear",
         "fc",
         "gru",
         "lstm",
@@ -184,7 +208,8 @@ def test_tensor_subclasses_run_the_reference(name, device):
 def test_autocast_of_each_op(name, dtype):
     fn, tensors = make(name, "cuda")
     got, seeds = outputs_and_gradients(torch.autocast("cuda", dtype)(fn), tensors)
-    assert got[0].dtype == (torch.float32 if "softmax" in name or "layer_norm" in name else dtype)
+    is_row_op = any(word in name for word in ("softmax", "norm", "cross_entropy"))
+    assert got[0].dtype == (torch.float32 if is_row_op else dtype)
     for result, want in zip(got, outputs_and_gradients(fn, tensors, seeds)[0], strict=True):
         assert relative_error(result, want.double()) < 20 * torch.finfo(dtype).eps
 

@@ -62,6 +62,13 @@ def test_static_shared_memory_is_within_what_the_plans_leave(every_launch, plann
     [
         ("softmax", "tile warp block cluster grid two_pass columns_block columns_cluster columns_twice"),
         ("layer_norm", "tile warp block cluster grid two_pass"),
+        ("add_norm", "tile warp block cluster grid two_pass"),
+        ("channel_norm", "columns_block columns_cluster columns_twice"),
+        (
+            "cross_entropy",
+            "stream_warp stream_block stream_walks stream_split columns_block columns_cluster columns_twice",
+        ),
+        ("gated", "few_rows few_rows_split apart"),
         ("fc", "dots few_rows few_columns split_tiles persistent_tiles gemm"),
         *((cell, "warp block cluster grid stepwise") for cell in ("gru", "lstm", "rnn")),
     ],

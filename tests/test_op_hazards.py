@@ -4,9 +4,19 @@ import dataclasses
 import functools
 import math
 
+import formulas
 import pytest
 import torch
-from paths import CARDS, every_strategy, for_each_strategy, gru_paths, layer_norm_paths, over, uneven_lengths
+from paths import (
+    CARDS,
+    every_strategy,
+    for_each_strategy,
+    gru_paths,
+    layer_norm_paths,
+    over,
+    targets_for,
+    uneven_lengths,
+)
 from support import outputs_and_gradients, relative_error
 
 import paddle_ops as po
@@ -84,6 +94,85 @@ def test_only_a_weight_or_only_a_bias(path):
     x, weight, bias = path.make_inputs()
     for tensors in ([x, weight, None], [x, None, bias], [x, None, None]):
         path.oracle(tensors).check(path.ours)
+
+
+@over(paths_of("layer_norm") + paths_of("channel_norm"))
+def test_rms_norm(path):
+    x, weight, _ = path.make_inputs()
+    for tensors in ([x + 1, weight], [x]):
+        path.oracle(tensors, centres=False).check(functools.partial(path.ours, centres=False))
+
+
+@over(paths_of("channel_norm", torch.float32))
+def test_channels_far_from_zero(path):
+    x = path.make_inputs()[0] + 40000
+    y = path.ours(x)
+    assert (y - path.formula(x.double())).abs().max() < 4 * torch.finfo(x.dtype).eps * 40000 / x.std(1).min()
+
+
+@over(paths_of("add_norm"))
+def test_a_gradient_on_the_sum_alone_reaches_both_inputs_exactly(path):
+    x, residual, weight, *_ = path.make_inputs()
+    for centres in (False, True):
+        fn = functools.partial(path.ours, centres=centres)
+        (_, total, dx, dresidual, _), _ = outputs_and_gradients(fn, [x, residual, weight], [x * 0, x * 0 + 1])
+        assert torch.equal(total, x + residual)
+        assert (dx == 1).all() and (dresidual == 1).all()
+
+
+@over(paths_of("cross_entropy", torch.float32))
+@pytest.mark.parametrize("value", [0, 1e8, -1e8])
+@pytest.mark.parametrize("smoothing", [0, 0.5])
+def test_the_loss_of_equal_logits(path, value, smoothing):
+    [x] = filled(path, value)
+    target = torch.zeros_like(targets_for(x))
+    fn = functools.partial(po.cross_entropy, target=target, reduction="none", label_smoothing=smoothing)
+    (loss, grad), _ = outputs_and_gradients(fn, [x], [torch.ones_like(x[:, 0])])
+    torch.testing.assert_close(loss, torch.full_like(loss, math.log(x.shape[1])), rtol=1e-6, atol=0)
+    want = torch.full_like(x, (1 - smoothing) / x.shape[1])
+    want[:, 0] -= 1 - smoothing
+    torch.testing.assert_close(grad, want, rtol=1e-5, atol=0)
+
+
+@over(paths_of("cross_entropy"))
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+def test_masked_logits_and_ignored_targets_are_as_in_torch(path, reduction):
+    [x] = path.make_inputs()
+    masked = x.clone()
+    masked[:, :-2] = -INF
+    last = torch.full_like(targets_for(x), x.shape[1] - 1)
+    for logits, target, smoothing in [(masked, last, 0), (masked, last, 0.1), (x, last * 0 - 100, 0.1)]:
+        options = {"target": target, "reduction": reduction, "label_smoothing": smoothing}
+        want, seeds = outputs_and_gradients(functools.partial(formulas.cross_entropy, **options), [logits])
+        got, _ = outputs_and_gradients(functools.partial(po.cross_entropy, **options), [logits], seeds)
+        torch.testing.assert_close(got, want, equal_nan=True)
+
+
+@over(paths_of("cross_entropy"))
+@pytest.mark.parametrize("beyond", [-1, 0, 1 << 32, -(1 << 62)])
+def test_a_target_outside_the_classes_makes_only_its_row_nan(path, beyond):
+    [x] = path.make_inputs()
+    target, weight = targets_for(x), torch.ones_like(x[0, :, 0])
+    fn = functools.partial(po.cross_entropy, target=target, weight=weight, reduction="none")
+    (loss, grad), seeds = outputs_and_gradients(fn, [x])
+    target[-1, -1] = beyond or x.shape[1]
+    loss[-1, -1] = grad[-1, :, -1] = NAN
+    torch.testing.assert_close(
+        outputs_and_gradients(fn, [x], seeds)[0], [loss, grad], rtol=0, atol=0, equal_nan=True
+    )
+
+
+@over(paths_of("gated"))
+@pytest.mark.parametrize("activation", formulas.ACTIVATIONS)
+def test_each_gate_with_one_bias(path, activation):
+    x, gate, up, _, bias = path.make_inputs()
+    oracle = path.oracle([x, gate, up, None, bias], activation=activation)
+    oracle.check(functools.partial(path.ours, activation=activation))
+    with torch.no_grad():
+        assert torch.equal(
+            path.ours(*oracle.inputs, activation=activation),
+            outputs_and_gradients(functools.partial(path.ours, activation=activation), oracle.inputs)[0][0],
+        )
 
 
 @over(paths_of("fc"))

@@ -18,6 +18,9 @@ OPERATORS = [
     "_log_softmax_backward_data",
     "native_layer_norm",
     "native_layer_norm_backward",
+    "rms_norm",
+    "cross_entropy_loss",
+    "_to_copy",
     *(
         name + form
         for name in ("gru", "lstm", "rnn_tanh", "rnn_relu")
@@ -31,6 +34,7 @@ CALLS = {
         lambda x, w, b: functional.layer_norm(x, (8, 12), w, b, 0.1),
         [(3, 70, 8, 12), (8, 12), (8, 12)],
     ),
+    "rms_norm": (lambda x, w: functional.rms_norm(x, (8, 12), w, 0.1), [(3, 70, 8, 12), (8, 12)]),
     "few_rows": (lambda x, w: functional.layer_norm(x, (512,), w), [(3, 512), (512,)]),
     "short_rows": (lambda x, b: functional.layer_norm(x, (7,), None, b), [(300, 7), (7,)]),
 }
@@ -180,3 +184,18 @@ def test_a_scripted_lstm_gains_and_bad_arguments_get_torchs_error():
         torch.testing.assert_close(scripted(x), want)
         with pytest.raises(RuntimeError, match="input has inconsistent input_size"):
             nn.GRUCell(9, 4).cuda()(x[0])
+
+
+@pytest.mark.gpu
+def test_slow_casts_run_our_kernel_and_the_others_torchs():
+    x = randn(4, 6, 5, 3, dtype=torch.bfloat16).to(memory_format=torch.channels_last)
+    wide, linear = x.float(), nn.Linear(3, 3, device="cuda")
+    with po.override():
+        assert kernels(x.float) == kernels(x.half) == ["cast_flat"]
+        assert torch.equal(x.float(), wide) and x.float().stride() == wide.stride()
+        assert not kernels(wide.bfloat16) and not kernels(x.to, "cpu", torch.float32)
+        assert x.to(torch.float32, memory_format=torch.contiguous_format).is_contiguous()
+        assert torch.equal(torch._neg_view(x).float(), -wide)
+        with torch.autocast("cuda", torch.bfloat16):
+            total = linear(wide).float().sum()
+        assert kernels(total.backward).count("cast_flat") == 2  # of both parameters' gradients

@@ -1,4 +1,5 @@
-// Conversion between any two DTypes, with the results of torch's `Tensor.to`.
+// Conversion between any two DTypes, with the results of torch's `Tensor.to`. From a floating type to itself
+// it is a copy, which puts a permuted tensor in order.
 #pragma once
 
 #include <stdexcept>

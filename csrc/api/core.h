@@ -3,6 +3,7 @@
 #pragma once
 
 #include "api/cast.h"
+#include "api/cross_entropy.h"
 #include "api/fc.h"
 #include "api/norm.h"
 #include "api/plans.h"
@@ -12,7 +13,7 @@
 namespace paddle_ops {
 
 // Raise it with any change to a type in this folder. The binding refuses a core of another version.
-constexpr int kApiVersion = 2;
+constexpr int kApiVersion = 3;
 
 struct KernelFacts {
   const char* symbol;  // of the instantiation
@@ -25,8 +26,12 @@ using Op = void (*)(Context&, const Params&...);
 // What needs CUDA. Calls act on the current device.
 struct Kernels {
   Op<cast::Params, cast::Layout> cast;
+  Op<cross_entropy::ForwardParams> cross_entropy_forward;
+  Op<cross_entropy::BackwardParams> cross_entropy_backward;
   Op<fc::ForwardParams> fc_forward;
   Op<fc::BackwardParams> fc_backward;
+  Op<fc::GatedParams> gated_forward;
+  Op<fc::GateBackwardParams> gate_backward;
   Op<norm::ForwardParams> norm_forward;
   Op<norm::BackwardParams> norm_backward;
   Op<rnn::ForwardParams, rnn::Stack> rnn_forward;

@@ -1,4 +1,4 @@
-// output = activation(input @ weight + bias).
+// output = activation(input @ weight + bias), and its gated form.
 #pragma once
 
 #include "api/activation.h"
@@ -33,9 +33,28 @@ struct BackwardParams {
   const void* saved;                           // the preactivation if `slope_needs_input`, or else the output
   void *grad_input, *grad_weight, *grad_bias;  // each may be null
   bool grad_weight_transposed;                 // stored [N, K] instead of [K, N]
+  bool adds_to_grad_input = false;
+};
+
+// The base is the gate, whose activated sums are multiplied by input @ up_weight + up_bias.
+struct GatedParams : ForwardParams {
+  Matrix up_weight;     // of the gate's sizes
+  const void* up_bias;  // may be null
+  void* up_sums;        // written if the preactivation is
+};
+
+// From the gated output's gradient to those of both sums, which `backward` then takes on.
+struct GateBackwardParams {
+  DType dtype;
+  Activation activation;
+  int64_t count;
+  const void *grad_output, *preactivation, *up_sums;
+  void *grad_preactivation, *grad_up_sums;
 };
 
 void forward(Context& context, const ForwardParams& params);
 void backward(Context& context, const BackwardParams& params);
+void gated_forward(Context& context, const GatedParams& params);
+void gate_backward(Context& context, const GateBackwardParams& params);
 
 }  // namespace paddle_ops::fc

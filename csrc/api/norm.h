@@ -1,4 +1,5 @@
-// Layer norm over the rows of a contiguous matrix. Every pointer is 16-byte aligned.
+// Layer norm and RMS norm over the middle axis of a contiguous [outer, length, inner]. A row is what is
+// normalised together. Every pointer is 16-byte aligned.
 #pragma once
 
 #include "api/context.h"
@@ -7,13 +8,16 @@
 namespace paddle_ops::norm {
 
 struct Problem {
-  int64_t rows, columns;  // neither is zero
+  int64_t outer, length, inner;  // none is zero
   double eps;
   DType input_type;      // also of the input's gradient
   DType parameter_type;  // the same, or float32 beside a 16-bit input
   DType output_type;     // the input's, or float32 if the parameters are
   // torch's convention: where the variance would be, there is 1 / sqrt(variance + eps).
   bool stores_inverse_deviation = false;
+  bool centres = true;  // RMS norm does not: it takes the mean to be zero
+  // The norm is of a sum, which is a second result. Only with an inner size of 1.
+  bool has_residual = false;
 };
 
 // The mean and the biased variance, without eps, have the accumulator's type.
@@ -23,6 +27,10 @@ struct ForwardParams {
   const void *weight, *bias;  // each may be null
   void* output;
   void *mean, *variance;  // both may be null
+  const void* residual;
+  void* sum;  // of the input and the residual, all three of one type
+  // To the input's type, before the weight applies, as Llama's RMSNorm does.
+  bool rounds_normalized;
 };
 
 struct BackwardParams {
@@ -30,6 +38,7 @@ struct BackwardParams {
   const void *grad_output, *input, *mean, *variance;
   const void* weight;                          // may be null
   void *grad_input, *grad_weight, *grad_bias;  // each may be null
+  const void* grad_sum;                        // with a residual, where `input` is the sum
 };
 
 void forward(Context& context, const ForwardParams& params);

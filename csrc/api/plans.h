@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "api/cast.h"
+#include "api/cross_entropy.h"
 #include "api/fc.h"
 #include "api/norm.h"
 #include "api/rnn.h"
@@ -28,6 +29,7 @@ struct Planners {
   using Card = const DeviceLimits&;
 
   PlanSummary (*cast)(const cast::Params& params);
+  PlanSummary (*cross_entropy)(const cross_entropy::Problem& problem, bool backward, Card card);
   PlanSummary (*norm)(const norm::Problem& problem, bool backward, Card card);
   PlanSummary (*softmax)(const softmax::Problem& problem, bool backward, Card card);
   // Every plan, in the order of `Context::plan_rank`. `trial` may be null; it changes only the estimates.

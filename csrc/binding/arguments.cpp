@@ -2,7 +2,9 @@
 
 #include <ATen/autocast_mode.h>
 
+#include "api/cast.h"
 #include "binding/debug.h"
+#include "binding/layouts.h"
 #include "binding/torch_internals.h"
 
 namespace paddle_ops::binding {
@@ -131,7 +133,13 @@ MaybeTensor autocast_down(const MaybeTensor& tensor, Casts casts) {
 Tensor packed(const MaybeTensor& tensor) {
   if (!present(tensor)) return {};
   if (tensor->is_contiguous() && is_aligned(tensor->const_data_ptr())) return *tensor;
-  return tensor->clone(at::MemoryFormat::Contiguous);
+  if (!tensor->is_cuda() || !is_floating(tensor->scalar_type()) || tensor->dim() > cast::kMaxAxes ||
+      !MemoryOrder(*tensor).permutes())
+    return tensor->clone(at::MemoryFormat::Contiguous);
+  // torch's copy of a permuted tensor reads or writes one element to a memory transaction.
+  const Tensor copy = allocate(*tensor, tensor->sym_sizes(), tensor->scalar_type());
+  convert_elements(*tensor, copy);
+  return copy;
 }
 
 Tensor allocate(const Tensor& like, c10::SymIntArrayRef sizes, at::ScalarType dtype) {

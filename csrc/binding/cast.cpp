@@ -5,6 +5,7 @@
 #include "binding/context.h"
 #include "binding/debug.h"
 #include "binding/dispatch.h"
+#include "binding/layouts.h"
 
 namespace paddle_ops::binding {
 namespace {
@@ -23,12 +24,7 @@ bool torch_saturates_e4m3() { return !c10::Float8_e4m3fn(1000.f).isnan(); }
 Tensor cast_kernel(const Tensor& input, at::ScalarType dtype) {
   // Dense, in the input's order of axes.
   Tensor output = debug::poisoned(at::empty_like(input, input.options().dtype(dtype)));
-  on_gpu(input, [&](Context& context) {
-    if (input.numel() == 0) return;
-    const cast::Params params{data(input),      mutable_data(output), dtype_of(input),
-                              dtype_of(output), input.numel(),        torch_saturates_e4m3()};
-    kernels().cast(context, params, layout_of(input, output));
-  });
+  convert_elements(input, output);
   return output;
 }
 
@@ -52,6 +48,15 @@ Tensor cast_autograd(const Tensor& input, at::ScalarType dtype) {
 }
 
 }  // namespace
+
+void convert_elements(const Tensor& input, const Tensor& output) {
+  on_gpu(input, [&](Context& context) {
+    if (input.numel() == 0) return;
+    const cast::Params params{data(input),      mutable_data(output), dtype_of(input),
+                              dtype_of(output), input.numel(),        torch_saturates_e4m3()};
+    kernels().cast(context, params, layout_of(input, output));
+  });
+}
 
 Tensor cast(const Tensor& input, at::ScalarType dtype) {
   if (input.scalar_type() == dtype) return input;

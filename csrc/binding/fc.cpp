@@ -3,45 +3,12 @@
 #include <ATen/ops/linear.h>
 #include <ATen/ops/silu.h>
 
-#include "binding/context.h"
 #include "binding/debug.h"
 #include "binding/dispatch.h"
+#include "binding/fc.h"
 
 namespace paddle_ops::binding {
 namespace {
-
-// A tensor as a matrix over its last axis, in place if its strides allow.
-class MatrixView {
- public:
-  MatrixView(const Tensor& tensor, bool may_transpose) : tensor_(tensor) {
-    if (!tensor.defined()) return;
-    const int64_t columns = tensor.size(-1),
-                  rows = c10::multiply_integers(tensor.sizes().slice(0, tensor.dim() - 1));
-    matrix = {nullptr, rows, columns, std::max<int64_t>(columns, 1)};
-    if (!tensor.is_contiguous()) {
-      tensor_ = tensor.reshape({rows, columns});
-      if (rows > 1 && tensor_.stride(1) == 1 && tensor_.stride(0) >= columns) {
-        matrix.stride = tensor_.stride(0);
-      } else if (may_transpose && columns > 1 && tensor_.stride(0) == 1 && tensor_.stride(1) >= rows) {
-        matrix = {nullptr, rows, columns, tensor_.stride(1), true};
-      } else {
-        tensor_ = tensor_.contiguous();
-      }
-    }
-    matrix.data = data(tensor_);
-  }
-
-  Matrix matrix{};
-
- private:
-  Tensor tensor_;
-};
-
-c10::SymDimVector with_last_size(const Tensor& tensor, const c10::SymInt& size) {
-  c10::SymDimVector sizes(tensor.sym_sizes());
-  sizes.back() = size;
-  return sizes;
-}
 
 // The weight is [N, K] with any strides. Returns the output, and the preactivation if it is to be kept.
 TensorPair fc_forward_kernel(const Tensor& input, const Tensor& weight, const MaybeTensor& bias,
@@ -64,70 +31,15 @@ TensorPair fc_forward_kernel(const Tensor& input, const Tensor& weight, const Ma
   return {output, preactivation};
 }
 
-// The input is given if the weight's gradient is wanted, and the weight if the input's is.
 TensorTriple fc_backward_kernel(const Tensor& grad_output, const MaybeTensor& input,
                                 const MaybeTensor& weight, const MaybeTensor& saved, int64_t activation,
                                 bool column_major, bool wants_bias) {
-  const at::ScalarType dtype = grad_output.scalar_type();
-  const c10::SymInt n = grad_output.sym_size(-1);
-  const c10::SymInt k = present(input) ? input->sym_size(-1) : present(weight) ? weight->sym_size(1) : 0;
-  Tensor grad_input = allocate_if(present(weight), grad_output, with_last_size(grad_output, k), dtype);
-  Tensor grad_bias = allocate_if(wants_bias, grad_output, {n}, dtype);
-  Tensor grad_weight = present(input) && column_major
-                           ? debug::poisoned(at::empty_strided_symint({n, k}, {1, n}, grad_output.options()))
-                           : allocate_if(present(input), grad_output, {n, k}, dtype);
-  on_gpu(grad_output, [&](Context& context) {
-    const int64_t rows = c10::multiply_integers(grad_output.sizes().slice(0, grad_output.dim() - 1));
-    const Checks check{"linear's backward pass"};
-    check.holds("input", input, grad_output, dtype, rows * k.expect_int());
-    check.holds("weight", weight, grad_output, dtype, n.expect_int() * k.expect_int());
-    check.holds("the output", saved, grad_output, dtype, grad_output.numel());
-    if (present(weight)) check.shape("weight", *weight, {n, k});
-
-    MatrixView x(input.value_or(Tensor()), false), w(weight.value_or(Tensor()), true);
-    x.matrix.rows = rows;
-    x.matrix.columns = w.matrix.columns = k.expect_int();
-    w.matrix.rows = n.expect_int();
-    kernels().fc_backward(context, {{x.matrix, w.matrix.t(), dtype_of(grad_output), Activation(activation),
-                                     matmul_allows_tf32()},
-                                    data(packed(grad_output)),
-                                    data(packed(saved)),
-                                    mutable_data(grad_input),
-                                    mutable_data(grad_weight),
-                                    mutable_data(grad_bias),
-                                    !column_major});
-  });
-  return {grad_input, grad_weight, grad_bias};
+  return fc_gradients(grad_output, input, weight, saved, Activation(activation), column_major, wants_bias,
+                      {});
 }
 
 using FcForward = Primitive<fc_forward_kernel>;
 using FcBackward = Primitive<fc_backward_kernel>;
-
-Tensor activate_in_torch(const Tensor& sums, Activation activation) {
-  switch (activation) {
-    case Activation::Relu: return sums.relu();
-    case Activation::Sigmoid: return sums.sigmoid();
-    case Activation::Tanh: return sums.tanh();
-    case Activation::Gelu: return at::gelu(sums);
-    case Activation::GeluTanh: return at::gelu(sums, "tanh");
-    case Activation::Silu: return at::silu(sums);
-    default: return sums;
-  }
-}
-
-// Selective checkpointing and FLOP counters look for torch's matmuls. In a checkpoint they get them here,
-// below autograd, where that does not change what is saved.
-TensorPair fc_forward_below_autograd(const Tensor& input, const Tensor& weight, const MaybeTensor& bias,
-                                     int64_t activation, bool keep) {
-  if (!has_dispatch_mode() || !may_be_recomputed())
-    return FcForward::call_below_autograd(input, weight, bias, activation, keep);
-  const at::AutoDispatchBelowADInplaceOrView guard;
-  const Tensor rows = input.contiguous().view_symint(
-      {c10::multiply_integers(input.sym_sizes().slice(0, input.dim() - 1)), input.sym_size(-1)});
-  const Tensor sums = (present(bias) ? bias->addmm(rows, weight.t()) : rows.mm(weight.t()))
-                          .view_symint(with_last_size(input, weight.sym_size(0)));
-  return {activate_in_torch(sums, Activation(activation)), keep ? sums : sums.new_empty({0})};
-}
 
 struct FcPasses {
   static variable_list forward(AutogradContext* context, const Tensor& input, const Tensor& weight,
@@ -178,20 +90,9 @@ TensorPair fc_autograd(const Tensor& input, const Tensor& weight, const MaybeTen
   return {results[0], results.size() > 1 ? results[1] : allocate_if(false, input, {}, input.scalar_type())};
 }
 
-Activation activation_named(const Checks& check, MaybeName name) {
-  return check.activation("activation", name.value_or("identity"), Activation::Silu);
-}
-
 // Paddle's bias may be [1, N].
 MaybeTensor as_vector(const MaybeTensor& bias) {
   return present(bias) && bias->dim() == 2 && bias->sym_size(0) == 1 ? bias->squeeze(0) : bias;
-}
-
-// torch also takes a vector for a weight, and any bias that can be added to the result.
-bool has_usual_operands(const Tensor& weight, const MaybeTensor& bias) {
-  return weight.dim() == 2 &&
-         (!present(bias) || (bias->dim() == 1 && bias->sym_size(0) == weight.sym_size(0) &&
-                             (bias->dtype() == weight.dtype() || autocast_dtype(*bias))));
 }
 
 // After the checks of the weight's shape, which depend on its layout.
@@ -208,6 +109,69 @@ Tensor run_fc(const Checks& check, const Tensor& input, const Tensor& weight, co
 }
 
 }  // namespace
+
+Tensor activate_in_torch(const Tensor& sums, Activation activation) {
+  switch (activation) {
+    case Activation::Relu: return sums.relu();
+    case Activation::Sigmoid: return sums.sigmoid();
+    case Activation::Tanh: return sums.tanh();
+    case Activation::Gelu: return at::gelu(sums);
+    case Activation::GeluTanh: return at::gelu(sums, "tanh");
+    case Activation::Silu: return at::silu(sums);
+    default: return sums;
+  }
+}
+
+TensorPair fc_forward_below_autograd(const Tensor& input, const Tensor& weight, const MaybeTensor& bias,
+                                     int64_t activation, bool keep) {
+  if (!must_show_matmuls()) return FcForward::call_below_autograd(input, weight, bias, activation, keep);
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  const Tensor rows = input.contiguous().view_symint(
+      {c10::multiply_integers(input.sym_sizes().slice(0, input.dim() - 1)), input.sym_size(-1)});
+  const Tensor sums = (present(bias) ? bias->addmm(rows, weight.t()) : rows.mm(weight.t()))
+                          .view_symint(with_last_size(input, weight.sym_size(0)));
+  return {activate_in_torch(sums, Activation(activation)), keep ? sums : sums.new_empty({0})};
+}
+
+TensorTriple fc_gradients(const Tensor& grad_output, const MaybeTensor& input, const MaybeTensor& weight,
+                          const MaybeTensor& saved, Activation activation, bool column_major, bool wants_bias,
+                          const Tensor& grad_input_so_far) {
+  const at::ScalarType dtype = grad_output.scalar_type();
+  const c10::SymInt n = grad_output.sym_size(-1);
+  const c10::SymInt k = present(input) ? input->sym_size(-1) : present(weight) ? weight->sym_size(1) : 0;
+  Tensor grad_input = grad_input_so_far.defined()
+                          ? grad_input_so_far
+                          : allocate_if(present(weight), grad_output, with_last_size(grad_output, k), dtype);
+  Tensor grad_bias = allocate_if(wants_bias, grad_output, {n}, dtype);
+  Tensor grad_weight = present(input) && column_major
+                           ? debug::poisoned(at::empty_strided_symint({n, k}, {1, n}, grad_output.options()))
+                           : allocate_if(present(input), grad_output, {n, k}, dtype);
+  on_gpu(grad_output, [&](Context& context) {
+    const int64_t rows = c10::multiply_integers(grad_output.sizes().slice(0, grad_output.dim() - 1));
+    const Checks check{"linear's backward pass"};
+    check.holds("input", input, grad_output, dtype, rows * k.expect_int());
+    check.holds("weight", weight, grad_output, dtype, n.expect_int() * k.expect_int());
+    check.holds("the output", saved, grad_output, dtype, grad_output.numel());
+    if (present(weight)) check.shape("weight", *weight, {n, k});
+    if (present(weight))
+      check.holds("the input's gradient", grad_input, grad_output, dtype, rows * k.expect_int());
+
+    MatrixView x(input.value_or(Tensor()), false), w(weight.value_or(Tensor()), true);
+    x.matrix.rows = rows;
+    x.matrix.columns = w.matrix.columns = k.expect_int();
+    w.matrix.rows = n.expect_int();
+    kernels().fc_backward(context,
+                          {{x.matrix, w.matrix.t(), dtype_of(grad_output), activation, matmul_allows_tf32()},
+                           data(packed(grad_output)),
+                           data(packed(saved)),
+                           mutable_data(grad_input),
+                           mutable_data(grad_weight),
+                           mutable_data(grad_bias),
+                           !column_major,
+                           grad_input_so_far.defined()});
+  });
+  return {grad_input, grad_weight, grad_bias};
+}
 
 Tensor linear(const Tensor& input, const Tensor& weight, const MaybeTensor& given_bias, MaybeName name) {
   const Checks check{"linear"};

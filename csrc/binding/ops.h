@@ -24,8 +24,27 @@ Tensor cast(const Tensor& input, at::ScalarType dtype);
 Tensor softmax(const Tensor& input, int64_t dim, std::optional<at::ScalarType> dtype);
 Tensor log_softmax(const Tensor& input, int64_t dim, std::optional<at::ScalarType> dtype);
 
+// In the order of torch's numbers.
+inline constexpr std::string_view kReductionNames[] = {"none", "mean", "sum"};
+// Whether `cross_entropy` would run the kernels.
+bool suits_loss_kernels(const Tensor& input, const Tensor& target, const MaybeTensor& weight,
+                        double label_smoothing);
+Tensor cross_entropy(const Tensor& input, const Tensor& target, const MaybeTensor& weight,
+                     int64_t ignore_index, std::string_view reduction, double label_smoothing);
+
 Tensor layer_norm(const Tensor& input, c10::SymIntArrayRef normalized_shape, const MaybeTensor& weight,
-                  const MaybeTensor& bias, double eps);
+                  const MaybeTensor& bias, double eps, std::optional<int64_t> dim);
+Tensor rms_norm(const Tensor& input, c10::SymIntArrayRef normalized_shape, const MaybeTensor& weight,
+                std::optional<double> eps, std::optional<int64_t> dim);
+TensorPair add_layer_norm(const Tensor& input, const Tensor& residual, c10::SymIntArrayRef normalized_shape,
+                          const MaybeTensor& weight, const MaybeTensor& bias, double eps);
+TensorPair add_rms_norm(const Tensor& input, const Tensor& residual, c10::SymIntArrayRef normalized_shape,
+                        const MaybeTensor& weight, std::optional<double> eps);
+// Either norm as another library's module computes it, over the last axis or `dim`. Only for calls that suit
+// the kernels. `rounds` to the input's type before the weight applies, and `widens` gives float32 from 16
+// bits.
+Tensor foreign_norm(const Tensor& input, const MaybeTensor& weight, const MaybeTensor& bias, double eps,
+                    std::optional<int64_t> dim, bool centres, bool rounds, bool widens);
 TensorTriple layer_norm_forward(const Tensor& input, const MaybeTensor& weight, const MaybeTensor& bias,
                                 double eps, int64_t begin_norm_axis);
 TensorTriple layer_norm_grad(const Tensor& grad_output, const Tensor& input, const Tensor& mean,
@@ -33,6 +52,8 @@ TensorTriple layer_norm_grad(const Tensor& grad_output, const Tensor& input, con
                              int64_t begin_norm_axis, Mask output_mask);
 
 Tensor linear(const Tensor& input, const Tensor& weight, const MaybeTensor& bias, MaybeName activation);
+Tensor gated_linear(const Tensor& input, const Tensor& gate_weight, const Tensor& up_weight,
+                    const MaybeTensor& gate_bias, const MaybeTensor& up_bias, MaybeName activation);
 Tensor fc(const Tensor& input, const Tensor& weight, const MaybeTensor& bias, MaybeName activation,
           int64_t in_num_col_dims, bool padding_weights);
 

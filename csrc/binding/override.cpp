@@ -8,13 +8,19 @@
 #include <ATen/ops/_log_softmax_cuda_dispatch.h>
 #include <ATen/ops/_softmax_backward_data_cuda_dispatch.h>
 #include <ATen/ops/_softmax_cuda_dispatch.h>
+#include <ATen/ops/_to_copy_compositeexplicitautograd_dispatch.h>
+#include <ATen/ops/cross_entropy_loss_compositeimplicitautograd_dispatch.h>
+#include <ATen/ops/empty_like.h>
 #include <ATen/ops/native_layer_norm_backward_cuda_dispatch.h>
 #include <ATen/ops/native_layer_norm_cuda_dispatch.h>
+#include <ATen/ops/rms_norm_compositeimplicitautograd_dispatch.h>
 #include <torch/library.h>
 
 #include <mutex>
 
-#include "binding/layer_norm_kernels.h"
+#include "binding/layouts.h"
+#include "binding/norm_kernels.h"
+#include "binding/routing.h"
 #include "binding/softmax_kernels.h"
 #include "binding/torch_internals.h"
 
@@ -73,8 +79,9 @@ TensorTriple stock_layer_norm(const Tensor& input, c10::SymIntArrayRef normalize
   if (!covers_layer_norm(input, shape, weight, bias))
     return at::cuda::native_layer_norm(input, shape, weight, bias, eps);
   const int64_t axis = input.dim() - shape.size();
-  const auto [output, mean, spread] =
-      layer_norm_kernel<Spread::InverseDeviation>(input, weight, bias, eps, axis, input.scalar_type(), true);
+  const auto [output, mean, spread, sum] =
+      norm_kernel(input, {}, weight, bias, {.eps = eps, .axis = axis, .stores_inverse_deviation = true},
+                  input.scalar_type(), true);
   at::DimVector per_row(mean.sizes());
   per_row.resize(input.dim(), 1);
   set_sizes(mean, per_row);
@@ -97,13 +104,59 @@ TensorTriple stock_layer_norm_grad(const Tensor& grad_output, const Tensor& inpu
       (mask[2] && !present(bias))) {
     return at::cuda::native_layer_norm_backward(grad_output, input, shape, mean, spread, weight, bias, mask);
   }
-  const auto [grad_input, grad_weight, grad_bias] =
-      only(mask, layer_norm_grad_kernel<Spread::InverseDeviation>(grad_output, input, mean, spread, weight, 0,
-                                                                  input.dim() - shape.size(),
-                                                                  input.scalar_type(), mask));
+  const auto [grad_input, grad_weight, grad_bias] = only(
+      mask, norm_grad_kernel(grad_output, {}, input, mean, spread, weight,
+                             {.axis = input.dim() - int64_t(shape.size()), .stores_inverse_deviation = true},
+                             input.scalar_type(), mask));
   set_sizes(grad_weight, shape);
   set_sizes(grad_bias, shape);
   return {grad_input, grad_weight, grad_bias};
+}
+
+// These two are made of other operators, so ours stand in above autograd. Compilers must see torch's.
+bool is_real(const Tensor& input) { return !input.key_set().has(c10::DispatchKey::Python); }
+
+Tensor stock_rms_norm(const Tensor& input, c10::SymIntArrayRef shape, const MaybeTensor& weight,
+                      std::optional<double> eps) {
+  // torch's result can be channels-last, and ours cannot.
+  if (is_real(input) && suits_float_kernels(input, weight) && is_covered(input) &&
+      input.suggest_memory_format() == at::MemoryFormat::Contiguous) {
+    const auto ours = [&] { return binding::rms_norm(input, shape, weight, eps, {}); };
+    if (const MaybeTensor output = unless_refused<Tensor>(ours)) return *output;
+  }
+  return at::compositeimplicitautograd::rms_norm_symint(input, shape, weight, eps);
+}
+
+Tensor stock_cross_entropy(const Tensor& input, const Tensor& target, const MaybeTensor& weight,
+                           int64_t reduction, c10::SymInt ignore_index, double smoothing) {
+  if (is_real(input) && uint64_t(reduction) < std::size(kReductionNames) &&
+      suits_loss_kernels(input, target, weight, smoothing))
+    return binding::cross_entropy(input, target, weight, ignore_index.expect_int(),
+                                  kReductionNames[reduction], smoothing);
+  return at::compositeimplicitautograd::cross_entropy_loss_symint(input, target, weight, reduction,
+                                                                  ignore_index, smoothing);
+}
+
+// torch narrows four and eight bytes at the speed of memory. Its other casts take up to three times as long.
+bool is_slow_cast(at::ScalarType from, at::ScalarType to) {
+  return from != to && dtype_of(from) && dtype_of(to) &&
+         (c10::elementSize(from) < 4 || c10::elementSize(to) >= c10::elementSize(from));
+}
+
+// `Tensor.to`, and so autocast's casts and their gradients.
+Tensor stock_cast(const Tensor& input, std::optional<at::ScalarType> dtype, std::optional<at::Layout> layout,
+                  std::optional<at::Device> device, std::optional<bool> pins, bool non_blocking,
+                  std::optional<at::MemoryFormat> format) {
+  const bool only_casts = dtype && layout.value_or(at::kStrided) == at::kStrided &&
+                          device.value_or(input.device()) == input.device() && !pins.value_or(false) &&
+                          format.value_or(at::MemoryFormat::Preserve) == at::MemoryFormat::Preserve;
+  if (!only_casts || !is_slow_cast(input.scalar_type(), *dtype) || !input.is_cuda() ||
+      !suits_kernels(input) || !input.is_non_overlapping_and_dense() || input.is_neg() ||
+      !input.storage().data())
+    return at::compositeexplicitautograd::_to_copy(input, dtype, layout, device, pins, non_blocking, format);
+  const Tensor output = at::empty_like(input, input.options().dtype(*dtype));
+  convert_elements(input, output);
+  return output;
 }
 
 // torch warns of every replaced kernel, which here is what the user asked for.
@@ -129,10 +182,14 @@ void begin_override() {
   overrides->impl("_log_softmax_backward_data", TORCH_FN(stock_softmax_grad<true>));
   overrides->impl("native_layer_norm", TORCH_FN(stock_layer_norm));
   overrides->impl("native_layer_norm_backward", TORCH_FN(stock_layer_norm_grad));
+  overrides->impl("_to_copy", TORCH_FN(stock_cast));
   autograd_overrides.emplace(torch::Library::IMPL, "aten", c10::DispatchKey::AutogradCUDA, __FILE__,
                              __LINE__);
-  override_recurrent_operators(*autograd_overrides);
-  override_recurrent_operators(*overrides);  // for inference mode
+  for (auto* library : {&*autograd_overrides, &*overrides}) {  // the second for inference mode
+    library->impl("rms_norm", TORCH_FN(stock_rms_norm));
+    library->impl("cross_entropy_loss", TORCH_FN(stock_cross_entropy));
+    override_recurrent_operators(*library);
+  }
 }
 
 void end_override() {

@@ -6,8 +6,8 @@ class Library;
 
 namespace paddle_ops::binding {
 
-// While more calls have begun than ended, our kernels stand in for torch's CUDA softmax, log_softmax,
-// layer_norm and recurrent operators.
+// While more calls have begun than ended, our kernels stand in for torch's CUDA softmax, norms,
+// cross-entropy, slow casts and recurrent operators.
 void begin_override();
 void end_override();
 

@@ -20,6 +20,13 @@ auto plan_fc(Card card, int64_t m, int64_t k, int64_t n, at::ScalarType dtype, b
   return binding::planners().fc({input, weight, to_dtype(dtype), activation, allow_tf32}, card, trial);
 }
 
+auto plan_norm(Card card, int64_t outer, int64_t length, at::ScalarType dtype, bool backward, int64_t inner,
+               bool has_residual) {
+  norm::Problem problem{outer, length, inner, 0, to_dtype(dtype), to_dtype(dtype), to_dtype(dtype)};
+  problem.has_residual = has_residual;
+  return binding::planners().norm(problem, backward, card);
+}
+
 auto plan_rnn(Card card, int steps, int64_t batch, int hidden, int directions, at::ScalarType dtype,
               bool allow_tf32, bool reset_after, bool backward, int64_t fusable_input_size,
               CostConstants* trial, std::string_view cell) {
@@ -68,10 +75,12 @@ void bind_plans(py::module_ plans) {
               return binding::planners().softmax({outer, length, inner, to_dtype(dtype), to_dtype(dtype)},
                                                  backward, card);
             });
-  plans.def("layer_norm", [](Card card, int64_t rows, int64_t columns, at::ScalarType dtype, bool backward) {
-    const norm::Problem problem{rows, columns, 0, to_dtype(dtype), to_dtype(dtype), to_dtype(dtype)};
-    return binding::planners().norm(problem, backward, card);
+  plans.def("cross_entropy", [](Card card, int64_t outer, int64_t classes, int64_t inner,
+                                at::ScalarType dtype, bool backward) {
+    return binding::planners().cross_entropy({outer, classes, inner, to_dtype(dtype)}, backward, card);
   });
+  plans.def("layer_norm", plan_norm, "card"_a, "outer"_a, "length"_a, "dtype"_a, "backward"_a, "inner"_a = 1,
+            "has_residual"_a = false);
   plans.def("cast", [](int64_t count, at::ScalarType from, at::ScalarType to, int64_t offset) {
     const void* input = reinterpret_cast<const void*>(offset * size_of(to_dtype(from)));
     return binding::planners().cast({input, nullptr, to_dtype(from), to_dtype(to), count});

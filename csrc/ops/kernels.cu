@@ -27,8 +27,12 @@ using namespace paddle_ops;
 
 const Kernels paddle_ops_kernels{
     .cast = cast::run,
+    .cross_entropy_forward = cross_entropy::forward,
+    .cross_entropy_backward = cross_entropy::backward,
     .fc_forward = fc::forward,
     .fc_backward = fc::backward,
+    .gated_forward = fc::gated_forward,
+    .gate_backward = fc::gate_backward,
     .norm_forward = norm::forward,
     .norm_backward = norm::backward,
     .rnn_forward = rnn::forward,

@@ -4,6 +4,7 @@
 #include "ops/fc/cost.h"
 #include "ops/norm/plan.h"
 #include "ops/rnn/cost.h"
+#include "ops/softmax/cross_entropy/plan.h"
 #include "ops/softmax/plan.h"
 #include "runtime/ranking.h"
 
@@ -25,14 +26,16 @@ PlanSummary summarise(const RowPlan& plan) {
           {"tile_rows", plan.tile_rows}};
 }
 
-PlanSummary summarise(const softmax::ColumnPlan& plan) {
-  return {{"strategy", "columns"},
-          {"shape", plan.shape},
-          {"width", plan.width},
-          {"across", plan.across},
-          {"tiles", plan.tiles},
-          {"slices", plan.slices},
-          {"slice_length", plan.slice_length}};
+PlanSummary summarise(const StreamPlan& plan) {
+  PlanSummary summary = summarise(plan.rows);
+  summary["strategy"] = "stream", summary["splits"] = int64_t(plan.splits);
+  return summary;
+}
+
+PlanSummary summarise(const ColumnPlan& plan) {
+  return {{"strategy", "columns"}, {"shape", plan.shape},   {"width", plan.width},
+          {"depth", plan.depth},   {"across", plan.across}, {"along", plan.along},
+          {"tiles", plan.tiles},   {"slices", plan.slices}, {"slice_length", plan.slice_length}};
 }
 
 PlanSummary summarise(const rnn::Plan& plan) {
@@ -85,7 +88,13 @@ PlanSummary plan_cast(const cast::Params& params) {
   return {{"shape", plan.shape}, {"packs", plan.packs}};
 }
 
+PlanSummary plan_cross_entropy(const cross_entropy::Problem& problem, bool backward, Card card) {
+  return problem.inner == 1 ? summarise(cross_entropy::plan_rows(problem, card))
+                            : summarise(cross_entropy::plan_columns(problem, backward, card));
+}
+
 PlanSummary plan_norm(const norm::Problem& problem, bool backward, Card card) {
+  if (problem.inner > 1) return summarise(norm::plan_columns(problem, card));
   return summarise(backward ? norm::plan_backward(problem, card) : norm::plan_forward(problem, card));
 }
 
@@ -107,6 +116,7 @@ const int paddle_ops_api_version = kApiVersion;
 
 const Planners paddle_ops_planners{
     .cast = plan_cast,
+    .cross_entropy = plan_cross_entropy,
     .norm = plan_norm,
     .softmax = plan_softmax,
     .fc = summarise_all<fc::Problem>,

@@ -1,29 +1,18 @@
-// Kernels for a pass that turns each row of one or two tensors into a row of a third, under any plan of
-// `plan_rows`. A team reads its row once and holds it in registers.
+// Kernels for a pass that reduces each row and then writes it, under any plan of `plan_rows`. A team reads
+// its row once and holds it in registers. streams.cuh has the passes that do only one of the two.
 //
-// A Pass names its Params, Summary, Input and Output, and gives `inputs(params)` and `output(params)`. Its
+// A Pass names its Params, Summary, Input and Output. It gives an array of `inputs(params)`, of which any but
+// the last may be null, and a tuple of `outputs(params)`, of which any but the first may be. Its
 // `Thread<Slice>` is built from the params and a thread's first slice, and is then called for each row as
-// `thread(slice, team, inputs, output)`.
+// `thread(slice, team, inputs, outputs)`.
 #pragma once
+
+#include <tuple>
 
 #include "rows/launch.cuh"
 #include "rows/tile.cuh"
 
 namespace paddle_ops {
-
-// Most of a Pass whose params name one `input` and an `output`.
-template <class PassParams, class In, class Out>
-struct UnaryPass {
-  using Params = PassParams;
-  using Input = In;
-  using Output = Out;
-  static constexpr int kValuesPerPack = kPackWidth<In, Out>;
-
-  __device__ static std::array<const In*, 1> inputs(const Params& params) {
-    return {static_cast<const In*>(params.input)};
-  }
-  __device__ static Out* output(const Params& params) { return static_cast<Out*>(params.output); }
-};
 
 template <class Pass, class Slice, bool kWalks>
 __global__ void __launch_bounds__(kMaxRowThreads)
@@ -33,11 +22,11 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   do {
     // Pinned, or the compiler would keep every part's addresses from row to row, and spill.
     const Slice slice(plan, rows_before, kWalks ? pin(threadIdx.x) : threadIdx.x);
-    // Of two inputs, the first is a gradient that the kernel before has just left in L2.
+    // Of two inputs, the first is what the kernel before has just left in L2.
     if (!kWalks && blockIdx.x < plan.first_wave) slice.prefetch(Pass::inputs(params).back());
     if (rows_before == 0) await_previous_kernel();
     if (kWalks && !slice.exists()) return;
-    typename Pass::Thread<Slice>(params, slice)(slice, team, Pass::inputs(params), Pass::output(params));
+    typename Pass::Thread<Slice>(params, slice)(slice, team, Pass::inputs(params), Pass::outputs(params));
     rows_before += plan.by_slices.divide(gridDim.x);
   } while (kWalks);
 }
@@ -50,11 +39,20 @@ __global__ void __launch_bounds__(kTileThreads) tiles(typename Pass::Params para
   await_previous_kernel();
 
   auto inputs = Pass::inputs(params);
-  for (auto& input : inputs) input = tile.stage(input, columns);
-  auto* output = tile.reserve<typename Pass::Output>(columns);
+  for (auto& input : inputs) input = input ? tile.stage(input, columns) : nullptr;
+  const auto outputs = Pass::outputs(params);
+  auto copies = outputs;
+  const auto for_each_output = [&](auto body) {
+    [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
+      (body(std::get<kIndex>(outputs), std::get<kIndex>(copies)), ...);
+    }(std::make_index_sequence<std::tuple_size_v<decltype(copies)>>());
+  };
+  for_each_output([&]<class T>(T* output, T*& copy) { copy = output ? tile.reserve<T>(columns) : nullptr; });
   const typename Pass::Thread<TileSlice<kValues>> thread(params, TileSlice<kValues>::in_tile(plan, 0, 0, 0));
-  tile.for_each_row<kValues>([&](const auto& slice) { thread(slice, team, inputs, output); });
-  tile.write(Pass::output(params), output, columns);
+  tile.for_each_row<kValues>([&](const auto& slice) { thread(slice, team, inputs, copies); });
+  for_each_output([&](auto* output, auto* copy) {
+    if (output) tile.write(output, copy, columns);
+  });
 }
 
 template <class Pass>

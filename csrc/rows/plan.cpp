@@ -149,9 +149,10 @@ int64_t count_teams(int64_t jobs, int64_t period, int64_t resident) {
 
 class PersistentPlanner {
  public:
-  PersistentPlanner(const RowShape& matrix, const DeviceLimits& device)
+  PersistentPlanner(const RowShape& matrix, int tensors, const DeviceLimits& device)
       : matrix_(matrix),
         device_(device),
+        tensors_(tensors),
         row_packs_(packs_per_row(matrix)),
         few_(has_few_packs(matrix, device)),
         thread_{matrix.width, choose_packs(), matrix.is_ragged()} {}
@@ -181,7 +182,7 @@ class PersistentPlanner {
                           kPersistentSlack);
   }
 
-  int shared_bytes(int threads) const { return threads * kMostRowStages * thread_.stage_bytes(); }
+  int shared_bytes(int threads) const { return threads * kMostRowStages * thread_.stage_bytes(tensors_); }
 
   int blocks_per_sm(int threads) const {
     return std::min(thread_.per_sm() / threads,
@@ -221,6 +222,7 @@ class PersistentPlanner {
 
   const RowShape& matrix_;
   const DeviceLimits& device_;
+  int tensors_;
   int64_t row_packs_;
   bool few_;
   PersistentThread thread_;
@@ -273,8 +275,21 @@ RowPlan plan_rows(const RowShape& matrix, const RowLoad& load, const DeviceLimit
   return can_cooperate(plan, resident) ? as_grid(plan, balanced(matrix.rows, resident / plan.slices)) : plan;
 }
 
+StreamPlan plan_streams(RowShape matrix, const DeviceLimits& device) {
+  // A split row costs a second launch, which takes as long as this many slices in turn.
+  constexpr int kMostSlicesInTurn = 3;
+  if (suits_tiles(matrix)) matrix.width = 1;
+  const int64_t slices = ceil_div(packs_per_row(matrix), kStreamPacks * kStreamThreads);
+  RowPlan plan = lay_out(matrix, kStreamPacks, slices, kStreamThreads, device);
+  plan.shape.cluster = 1;
+  const int64_t room = device.sm_count * (kMaxRowThreads / kStreamThreads) / matrix.rows;
+  const int splits =
+      slices <= kMostSlicesInTurn ? 1 : std::clamp<int64_t>(std::min(room, slices), 1, plan.lanes);
+  return {plan, splits, Divisor(splits)};
+}
+
 RowPlan plan_persistent_rows(const RowShape& matrix, const RowLoad& load, const DeviceLimits& device) {
-  if (!suits_tiles(matrix)) return PersistentPlanner(matrix, device).plan();
+  if (!suits_tiles(matrix)) return PersistentPlanner(matrix, load.staged_tensors, device).plan();
   RowPlan plan = plan_tiles(matrix, load, device);
   const int partial_bytes = 2 * plan.rows_per_block * matrix.columns * sizeof(double);
   plan.shape.grid = balanced(plan.shape.grid, device.sm_count * kPersistentTilesPerSm);

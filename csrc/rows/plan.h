@@ -1,4 +1,4 @@
-// The one geometry under softmax and layer_norm: how threads share the rows of a contiguous matrix.
+// The one geometry under softmax, the norms and the loss: how threads share the rows of a contiguous matrix.
 //
 // A row's aligned packs are cut into `slices`, one to a block. In a slice, `lanes` threads take `packs` packs
 // each, interleaved. A ragged row also has a few elements before and after those packs: its edges. Short rows
@@ -51,9 +51,10 @@ struct RowPlan {
 
 // What one pass of an op needs for an element.
 struct RowLoad {
-  int values_per_pack;  // that a thread keeps in registers
-  int element_bytes;    // of all its tensors together
-  int row_bytes = 0;    // of the statistics that a tile holds for a row
+  int values_per_pack;     // that a thread keeps in registers
+  int element_bytes;       // of all its tensors together
+  int row_bytes = 0;       // of the statistics that a tile holds for a row
+  int staged_tensors = 0;  // that a persistent team reads
 };
 
 // A thread keeps at most 32 values, so that it needs 64 registers and an SM holds 1,024 threads. With 64
@@ -70,8 +71,19 @@ bool fits_tiles(const RowShape& matrix, const RowLoad& load);
 // A team for every row, or for every few.
 RowPlan plan_rows(const RowShape& matrix, const RowLoad& load, const DeviceLimits& device);
 
-// A thread of a persistent team keeps two sums and two values for each of its columns, and has the packs of
-// two tensors, their edges and the statistics in each of a few stages of shared memory.
+// For a pass that holds no row, and so has no use for clusters or tiles: see streams.cuh.
+struct StreamPlan {
+  RowPlan rows;  // its shape has a block for every slice
+  int splits;    // blocks that share a row's slices, if the pass reduces
+  Divisor by_splits;
+};
+
+constexpr int kStreamThreads = 256, kStreamPacks = 4;
+
+StreamPlan plan_streams(RowShape matrix, const DeviceLimits& device);
+
+// A thread of a persistent team keeps two sums and two values for each of its columns. Each of a few stages
+// of shared memory has its packs and edges of two or three tensors, and the statistics.
 struct PersistentThread {
   int width, packs;
   bool ragged;
@@ -80,9 +92,10 @@ struct PersistentThread {
   static constexpr int usual_packs(int width) { return width == 8 ? 3 : 4; }
 
   constexpr int per_sm() const { return width * packs > 16 || ragged ? 384 : packs == 1 ? 768 : 512; }
-  constexpr int scalars() const { return ragged ? 6 : 2; }
   constexpr int scalar_bytes() const { return width == 2 ? 8 : 4; }
-  constexpr int stage_bytes() const { return 2 * packs * 16 + scalars() * scalar_bytes(); }
+  constexpr int statistics_bytes() const { return 2 * scalar_bytes(); }
+  constexpr int tensor_bytes() const { return packs * 16 + (ragged ? 2 * scalar_bytes() : 0); }
+  constexpr int stage_bytes(int tensors) const { return statistics_bytes() + tensors * tensor_bytes(); }
 };
 
 // What a plan leaves free for its kernel's static shared memory. tests/test_kernels.py holds each kernel to

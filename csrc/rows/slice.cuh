@@ -35,9 +35,14 @@ class RowSlice {
   __device__ explicit RowSlice(const RowPlan& plan, int64_t rows_before = 0, int thread = threadIdx.x)
       : plan_(plan) {
     const unsigned team = plan.by_slices.divide(blockIdx.x);
-    index = blockIdx.x - team * plan.slices;
     take_seat(thread);
-    row = rows_before + int64_t(team) * plan.rows_per_block + row_in_block;
+    move_to(rows_before + int64_t(team) * plan.rows_per_block, blockIdx.x - team * plan.slices);
+  }
+
+  // To this slice of the block's rows, which start after `rows_before`.
+  __device__ void move_to(int64_t rows_before, int slice) {
+    const RowPlan& plan = plan_;
+    row = rows_before + row_in_block, index = slice;
     if (plan.reversed) row = plan.matrix.rows - 1 - row, index = plan.slices - 1 - index;
 
     const unsigned columns = plan.matrix.columns, head = kRagged ? -unsigned(row) * columns % kWidth : 0;
@@ -97,6 +102,8 @@ class RowSlice {
     return reduce(term, [](auto a, auto b) { return a + b; });
   }
 
+  __device__ int64_t column(int part, int element) const { return column_ + distance(part, element); }
+
   template <class T>
   __device__ T* at(T* tensor, int part, int element = 0) const {
     return tensor + offset_ + distance(part, element);
@@ -116,12 +123,16 @@ class RowSlice {
   __device__ Parts<T> load(const T* tensor, Accumulator<T> fill) const {
     Parts<T> parts;
 #pragma unroll
-    for (int part = 0; part < kPacks; ++part) {
-      parts[part] = Pack<T, kWidth>::filled(narrow<T>(fill));
-      if (holds(part)) parts[part] = load_pack<kWidth>(at(tensor, part));
-    }
-    if constexpr (kRagged) parts[kPacks] = load_edges(tensor + offset_, exists(), fill);
+    for (int part = 0; part < kParts; ++part) parts[part] = load(tensor, part, fill);
     return parts;
+  }
+
+  template <class T>
+  __device__ Pack<T, kWidth> load(const T* tensor, int part, Accumulator<T> fill) const {
+    if (part == kPacks) return load_edges(tensor + offset_, exists(), fill);
+    auto pack = Pack<T, kWidth>::filled(narrow<T>(fill));
+    if (holds(part)) pack = load_pack<kWidth>(at(tensor, part));
+    return pack;
   }
 
   template <class T>

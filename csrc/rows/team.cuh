@@ -1,4 +1,4 @@
-// The one reduction under softmax and layer_norm.
+// The one reduction under softmax and the norms.
 //
 // Within a block: shuffles, then shared memory and one barrier if a row has several warps. Across the
 // blocks of a row, each sends a Summary of its slice, once: to its cluster's mbarriers, to a board in L2 that

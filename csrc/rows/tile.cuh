@@ -26,7 +26,7 @@ class RowTile {
 
   // Starts to copy that part in.
   template <class T>
-  __device__ const T* stage(const T* tensor, int columns) {
+  __device__ T* stage(const T* tensor, int columns) {
     T* copy = reserve<T>(columns);
     const T* source = tensor + first_row * columns;
     cover<T>(

@@ -1,21 +1,23 @@
 """Subclasses of torch's modules, with the same constructors, initialisation and `state_dict` keys."""
 
 from paddle_ops.nn import _fx
-from paddle_ops.nn._layer_norm import LayerNorm
 from paddle_ops.nn._linear import Linear
+from paddle_ops.nn._norms import LayerNorm, RMSNorm
 from paddle_ops.nn._rnn import GRU, LSTM, RNN
 from paddle_ops.nn._rnn_cells import GRUCell, LSTMCell, RNNCell
-from paddle_ops.nn._softmax import LogSoftmax, Softmax
+from paddle_ops.nn._softmax import CrossEntropyLoss, LogSoftmax, Softmax
 
 __all__ = [
     "GRU",
     "LSTM",
     "RNN",
+    "CrossEntropyLoss",
     "GRUCell",
     "LSTMCell",
     "LayerNorm",
     "Linear",
     "LogSoftmax",
+    "RMSNorm",
     "RNNCell",
     "Softmax",
 ]

@@ -59,17 +59,17 @@ def _run_fused(linear: Module | None, activation: Module | None, input: Tensor) 
     return _fc.linear(input, *weight_and_bias(linear, Linear), name)
 
 
+def is_plain_linear(module: Module) -> bool:
+    """Whether, but for hooks, a call is just `paddle_ops.linear` without an activation."""
+    return type(module).forward is _LINEAR_FORWARD and module.activation is None and not is_wrapped(module)
+
+
 def reason_not_to_fuse(linear: Linear, activation: Module) -> str | None:
     kind = type(activation)
     if kind not in ACTIVATIONS or linear.activation is not None:
         return "they are not a plain Linear and an activation"
     if has_hooks(linear) or has_hooks(activation):
         return "one of them has a hook"
-    if (
-        type(linear).forward is not _LINEAR_FORWARD
-        or kind.forward is not _FORWARDS[kind]
-        or is_wrapped(linear)
-        or is_wrapped(activation)
-    ):
+    if not is_plain_linear(linear) or kind.forward is not _FORWARDS[kind] or is_wrapped(activation):
         return "one of them has its own forward"
     return None

@@ -3,6 +3,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from paddle_ops._routing import operators
+from paddle_ops._softmax import cross_entropy
 
 
 def _axis(dim: int | None, input: Tensor) -> int:
@@ -31,3 +32,17 @@ class LogSoftmax(torch.nn.LogSoftmax):
             if ours is not None:
                 return ours.log_softmax(input, _axis(self.dim, input), None)
         return functional.log_softmax(input, self.dim, _stacklevel=5)
+
+
+class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
+    """`torch.nn.CrossEntropyLoss` on `paddle_ops.cross_entropy`."""
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return cross_entropy(
+            input,
+            target,
+            self.weight,
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+            label_smoothing=self.label_smoothing,
+        )

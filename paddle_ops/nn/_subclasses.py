@@ -52,6 +52,11 @@ def kept_forwards(module: Module) -> list[str]:
     ]
 
 
+def has_hidden_forward(module: Module) -> bool:
+    """Whether a wrapper holds the class's `forward` where a change of class cannot replace it."""
+    return "forward" in vars(module) and not kept_forwards(module)
+
+
 def change_class(module: Module, kind: type[Module]) -> None:
     kept = kept_forwards(module)
     if is_parametrized(module):

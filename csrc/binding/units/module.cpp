@@ -3,6 +3,7 @@
 #include "binding/arguments.cpp"
 #include "binding/context.cpp"
 #include "binding/core.cpp"
+#include "binding/cross_entropy.cpp"
 #include "binding/debug.cpp"
 #include "binding/dispatch.cpp"
 #include "binding/plans.cpp"

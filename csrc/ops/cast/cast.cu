@@ -1,9 +1,39 @@
+#include <optional>
+
 #include "ops/cast/plan.h"
+#include "ops/shared/transpose.h"
 
 namespace paddle_ops::cast {
+namespace {
+
+// If the input is contiguous along another axis than the output is.
+std::optional<Transposition> as_transposition(const Params& params, const Layout& layout) {
+  // A tile with a shorter side leaves most of its threads idle.
+  constexpr int kShortestSide = kTransposedSide / 8;
+  const int other = std::find(layout.strides, layout.strides + layout.axes, 1) - layout.strides;
+  if (other == 0 || other == layout.axes || layout.axes > 2 + Transposition::kMaxBatchAxes ||
+      std::min(layout.sizes[0], layout.sizes[other]) < kShortestSide)
+    return std::nullopt;
+  Transposition job{params.input, params.output, layout.sizes[0], layout.sizes[other], layout.strides[0]};
+  int64_t stride = layout.sizes[0];
+  for (int axis = 1, batch = 0; axis < layout.axes; stride *= layout.sizes[axis++]) {
+    if (axis == other) {
+      job.to_stride = stride;
+    } else {
+      job.batch[batch++] = {layout.sizes[axis], layout.strides[axis], stride};
+    }
+  }
+  return job;
+}
+
+}  // namespace
 
 void run(Context& context, const Params& params, const Layout& layout) {
-  layout.is_flat() ? run_flat(context, params) : run_strided(context, params, layout);
+  if (params.from != params.to)
+    return layout.is_flat() ? run_flat(context, params) : run_strided(context, params, layout);
+  if (const auto job = as_transposition(params, layout))
+    return transpose(context, size_of(params.from), *job);
+  run_strided_copy(context, params, layout);
 }
 
 }  // namespace paddle_ops::cast

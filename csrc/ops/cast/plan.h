@@ -17,5 +17,6 @@ Plan plan_strided(const Params& params, const Layout& layout);
 
 void run_flat(Context& context, const Params& params);
 void run_strided(Context& context, const Params& params, const Layout& layout);
+void run_strided_copy(Context& context, Params params, Layout layout);
 
 }  // namespace paddle_ops::cast

@@ -43,7 +43,11 @@ __global__ void __launch_bounds__(kThreads) strided(Params params, PADDLE_OPS_GR
 #pragma unroll
   for (int i = 0; i < kInFlight; ++i) {
     const int64_t element = position.element + i * spacing;
-    if (element < length) output[element] = convert<To>(loaded[i], params.saturate_e4m3);
+    if constexpr (std::is_same_v<From, To>) {
+      if (element < length) output[element] = loaded[i];
+    } else {
+      if (element < length) output[element] = convert<To>(loaded[i], params.saturate_e4m3);
+    }
   }
 }
 
@@ -56,6 +60,24 @@ void run_strided(Context& context, const Params& params, const Layout& layout) {
       if constexpr (!std::is_same_v<From, To>)
         launch(context, "cast_strided", strided<From, To>, plan.shape, params, layout);
     });
+  });
+}
+
+// Contiguous runs move in the widest units that they and their places allow.
+void run_strided_copy(Context& context, Params params, Layout layout) {
+  int bytes = size_of(params.from);
+  const auto can_pair = [&] {
+    return layout.strides[0] == 1 && layout.sizes[0] % 2 == 0 && is_aligned(params.input, 2 * bytes) &&
+           std::all_of(layout.strides + 1, layout.strides + layout.axes,
+                       [](int64_t stride) { return stride % 2 == 0; });
+  };
+  for (; bytes < kPackBytes && can_pair(); bytes *= 2) {
+    params.count /= 2, layout.sizes[0] /= 2;
+    for (int axis = 1; axis < layout.axes; ++axis) layout.strides[axis] /= 2;
+  }
+  with_constant<2, 4, 8, kPackBytes>(bytes, [&]<int kBytes>() {
+    using Unit = Pack<uint16_t, kBytes / 2>;
+    launch(context, "copy_strided", strided<Unit, Unit>, plan_strided(params, layout).shape, params, layout);
   });
 }
 

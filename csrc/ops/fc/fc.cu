@@ -9,11 +9,11 @@ namespace {
 
 // result = a @ b + bias, for a contiguous result. The bias must join the sum before that is rounded, which
 // cuBLASLt's own epilogue does in 16 bits only for aligned operands. It could apply relu too, but some of its
-// kernels turn NaN into 0.
+// kernels turn NaN into 0. With `accumulate`, what the result holds takes the place of a bias.
 void multiply_and_add(Context& context, const Problem& problem, const Matrix& a, const Matrix& b,
-                      const void* bias, void* result) {
+                      const void* bias, void* result, bool accumulate) {
   const Matrix sums{result, a.rows, b.columns, b.columns};
-  GemmOptions options{problem.dtype, problem.allow_tf32};
+  GemmOptions options{.dtype = problem.dtype, .allow_tf32 = problem.allow_tf32, .accumulate = accumulate};
   const auto packed = [&](const Matrix& matrix) { return matrix.moves_in_packs(problem.dtype); };
   const bool rounds_once = size_of(problem.dtype) > 2 || (packed(a) && packed(b) && packed(sums));
   if (bias && a.columns > 0 && rounds_once) {
@@ -32,21 +32,23 @@ void multiply_and_add(Context& context, const Problem& problem, const Matrix& a,
 
 // The same, on copies padded with zeros where that pays.
 void multiply_padded(Context& context, const Problem& problem, const Matrix& a, const Matrix& b,
-                     const void* bias, void* result) {
-  if (!is_worth_padding(a.rows, a.columns, b.columns, problem.dtype, problem.allow_tf32))
-    return multiply_and_add(context, problem, a, b, bias, result);
+                     const void* bias, void* result, bool accumulate = false) {
   const auto whole = [&](int64_t size, bool is_contiguous) {
     return is_contiguous ? round_up(size, pack_width(problem.dtype, problem.dtype)) : size;
   };
   const int64_t m = whole(a.rows, a.transposed), k = whole(a.columns, !a.transposed || b.transposed),
                 n = whole(b.columns, true);
+  const bool result_moves = m != a.rows || n != b.columns;
+  if (!is_worth_padding(a.rows, a.columns, b.columns, problem.dtype, problem.allow_tf32) ||
+      (accumulate && result_moves))
+    return multiply_and_add(context, problem, a, b, bias, result, accumulate);
   const ScratchScope scope(context);
   Repacker before(context, problem.dtype), after(context, problem.dtype);
   const Matrix padded_a = before.padded(a, m, k), padded_b = before.padded(b, k, n);
   bias = before.resized(bias, {1, 1, b.columns}, {1, 1, n});
   result = after.staged_for(result, {1, m, n}, {1, a.rows, b.columns});
   before.run();
-  multiply_and_add(context, problem, padded_a, padded_b, bias, result);
+  multiply_and_add(context, problem, padded_a, padded_b, bias, result, accumulate);
   after.run();
 }
 
@@ -77,6 +79,20 @@ void forward(Context& context, const ForwardParams& params) {
   }
 }
 
+void gated_forward(Context& context, const GatedParams& params) {
+  if (const auto plan = plan_gated(params, context.device, context.plan_rank))
+    return run_gated_skinny(context, params, *plan);
+  Problem problem = params.problem;
+  problem.activation = Activation::Identity;
+  void* up_sums = params.up_sums
+                      ? params.up_sums
+                      : context.scratch(problem.rows() * problem.columns() * size_of(problem.dtype));
+  forward(context, {problem, params.bias, params.preactivation ? params.preactivation : params.output});
+  problem.weight = params.up_weight;
+  forward(context, {problem, params.up_bias, up_sums});
+  run_epilogue(context, params, up_sums);
+}
+
 void backward(Context& context, const BackwardParams& params) {
   const Problem& problem = params.problem;
   const int64_t m = problem.rows(), n = problem.columns();
@@ -91,7 +107,8 @@ void backward(Context& context, const BackwardParams& params) {
   }
 
   if (params.grad_input)
-    multiply_padded(context, problem, grad_sums, problem.weight.t(), nullptr, params.grad_input);
+    multiply_padded(context, problem, grad_sums, problem.weight.t(), nullptr, params.grad_input,
+                    params.adds_to_grad_input);
   if (!params.grad_weight) return;
   if (params.grad_weight_transposed) {
     multiply_padded(context, problem, grad_sums.t(), problem.input, nullptr, params.grad_weight);

@@ -199,6 +199,25 @@ Plan plan_forward(const Problem& problem, const DeviceLimits& device, int rank) 
                     [&] { return choose_plan(list_plans(problem, device), rank); });
 }
 
+std::optional<Plan> plan_gated(const GatedParams& params, const DeviceLimits& device, int rank) {
+  // Each further 16 rows would read both weights again.
+  constexpr int kMostRows = 2 * kSkinnyTileRows;
+  Problem both = params.problem;
+  const auto suits = [&](const Matrix& weight) {
+    return weight.transposed && weight.stride == both.weight.stride && weight.starts_on_packs(both.dtype);
+  };
+  if (both.rows() > kMostRows || !suits(both.weight) || !suits(params.up_weight)) return std::nullopt;
+  both.weight.columns *= 2;
+  return remembered(
+      {both.rows(), both.depth(), both.columns(), both.input.stride, both.weight.stride,
+       is_aligned(both.input.data), int(both.dtype), rank, device.key(), device.bandwidth_per_sm},
+      [&] {
+        std::vector<Plan> plans = list_plans(both, device);
+        std::erase_if(plans, [](const Plan& plan) { return plan.strategy != Strategy::FewRows; });
+        return plans.empty() ? std::nullopt : std::optional(choose_plan(plans, rank));
+      });
+}
+
 bool is_worth_padding(int64_t rows, int64_t depth, int64_t columns, DType dtype, bool allow_tf32) {
   // The two copies take 4 us. At 256 x 1023 x 1001 they halve cuBLAS's 22.
   constexpr double kFewestProducts = 1 << 27;

@@ -1,6 +1,7 @@
 // Which kernel computes fc's forward pass, and in what shape.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "api/fc.h"
@@ -71,6 +72,10 @@ constexpr int kBandRows = 16;  // in tiles
 std::vector<Plan> list_plans(const Problem& problem, const DeviceLimits& device);
 // The fastest of them, or the one of this rank.
 Plan plan_forward(const Problem& problem, const DeviceLimits& device, int rank);
+
+// For the gated form in one launch, if it has few rows and suitable weights: a FewRows plan for twice the
+// columns, which the gate and the up projection take in turn.
+std::optional<Plan> plan_gated(const GatedParams& params, const DeviceLimits& device, int rank);
 
 // Whether cuBLAS gains more from aligned operands than their copies cost.
 bool is_worth_padding(int64_t rows, int64_t depth, int64_t columns, DType dtype, bool allow_tf32);

@@ -4,6 +4,8 @@
 // way. Tensor cores multiply that by the slim operand in 16 bits, and FMAs in float32. The warps of a block
 // split K, and add up across one barrier; SplitSums adds the blocks of a cluster. Any alignment, and any size
 // from two packs of K. Each 16 rows of the slim operand read the tall one again.
+//
+// The gated form's tall operand has the rows of its two weights in turn.
 #include "device/mma.cuh"
 #include "ops/fc/kernels.h"
 #include "ops/fc/split_sums.cuh"
@@ -54,12 +56,13 @@ __device__ __noinline__ Pack<T, kWidth> gather(const T* first, int stride, int c
 }
 
 // A lane's squares of the tall operand. Rows past its end repeat earlier ones or padding, and are not stored.
-template <class T, bool kDepthMajor, bool kAligned>
+template <class T, bool kDepthMajor, bool kAligned, class Params>
 class TallLoader {
  public:
   static constexpr int kWidth = kPackWidth<T>;
 
-  __device__ TallLoader(const Matrix& tall, int first_row) : tall_(tall), first_row_(first_row) {}
+  __device__ TallLoader(const Params& params, const Matrix& tall, int first_row)
+      : params_(params), tall_(tall), first_row_(first_row) {}
 
   // Which of the warp's rows the i-th pack of a square is.
   __device__ static int row(int i) { return kDepthMajor ? 8 * i + quad<T>() : kWidth * quad<T>() + i; }
@@ -100,8 +103,8 @@ class TallLoader {
 
   // A square along K, with zeros past the end of K. Only packs at the very end of the matrix go by elements.
   __device__ Square<T> load_last(int k) const {
-    const T* data = static_cast<const T*>(tall_.data);
-    const int depth = tall_.columns, stored_rows = kDepthMajor ? tall_.rows : depth;
+    const T* data = matrix();
+    const int depth = tall_.columns, stored_rows = kDepthMajor ? tall_.rows >> kIsGated<Params> : depth;
     const T* end = after_rows(data, stored_rows - 1, tall_) + (kDepthMajor ? depth : tall_.rows);
     const auto wanted = [&](int i) {
       return first_row_ + row(kDepthMajor ? i : 0) < tall_.rows && k + (kDepthMajor ? 0 : i) < depth;
@@ -129,13 +132,22 @@ class TallLoader {
     return kAligned ? load_pack<kWidth>(first) : load_unaligned_pack<kWidth>(first);
   }
 
+  // A lane's rows are all even or all odd, so in the gated form it reads just one of the weights.
+  __device__ const T* matrix() const {
+    static_assert(kDepthMajor || !kIsGated<Params>);
+    if constexpr (kIsGated<Params>)
+      return static_cast<const T*>(row(0) % 2 ? params_.up_weight.data : tall_.data);
+    return static_cast<const T*>(tall_.data);
+  }
+
   __device__ const T* address(int k, int i) const {
-    const T* data = static_cast<const T*>(tall_.data);
+    const T* data = matrix();
     const int last = tall_.rows - 1;
-    if (kDepthMajor) return after_rows(data + k, min(first_row_ + row(i), last), tall_);
+    if (kDepthMajor) return after_rows(data + k, min(first_row_ + row(i), last) >> kIsGated<Params>, tall_);
     return after_rows(data + min(first_row_ + row(0), last & -kWidth), k + i, tall_);
   }
 
+  const Params& params_;
   const Matrix& tall_;
   int first_row_;
 };
@@ -212,9 +224,9 @@ class FmaSums {
   float sums_[8 * kTiles][4] = {};
 };
 
-template <class T, int kTiles, bool kDepthMajor, bool kAligned>
+template <class T, int kTiles, bool kDepthMajor, bool kAligned, class Params = ForwardParams>
 __global__ void __launch_bounds__(kThreads, 2)
-    skinny(PADDLE_OPS_GRID_CONSTANT ForwardParams params, PADDLE_OPS_GRID_CONSTANT Operands operands,
+    skinny(PADDLE_OPS_GRID_CONSTANT Params params, PADDLE_OPS_GRID_CONSTANT Operands operands,
            PADDLE_OPS_GRID_CONSTANT Plan plan) {
   constexpr int kWidth = kPackWidth<T>, kStepDepth = skinny_step_depth(kWidth), kInFlight = 8 / kWidth;
   const auto& [tall, slim, slim_in_packs] = operands;
@@ -223,8 +235,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int slim_rows = min(plan.tile_rows, int(slim.rows) - first_slim);
   const int warp = threadIdx.x / kWarpSize, deep = warp & (plan.depth_warps - 1);
   const int warp_offset = (warp >> exact_log2(plan.depth_warps)) * skinny_warp_columns(kWidth);
-  const TallLoader<T, kDepthMajor, kAligned> loader(tall, first_tall + warp_offset);
-  SplitSums<T> split_sums(
+  const TallLoader<T, kDepthMajor, kAligned, Params> loader(params, tall, first_tall + warp_offset);
+  SplitSums<T, Params> split_sums(
       params, plan,
       {first_slim, first_tall, slim_rows, min(plan.tile_columns, int(tall.rows) - first_tall),
        plan.strategy == Strategy::FewColumns});
@@ -284,28 +296,45 @@ __global__ void __launch_bounds__(kThreads, 2)
   split_sums.finish(staged, plan.depth_warps, dynamic_shared() + plan.inbox_at);
 }
 
+Operands operands_of(const Matrix& tall, const Matrix& slim, DType dtype) {
+  const bool slim_along_depth = !slim.transposed || slim.stride == 1;
+  return {tall, slim,
+          slim_along_depth && (slim.rows == 1 ? is_aligned(slim.data) : slim.starts_on_packs(dtype))};
+}
+
+// Calls `body.operator()<T, kTiles>()`. No plan is skinny in float64.
+template <class Body>
+void with_type_and_tiles(DType dtype, const Plan& plan, Body body) {
+  with_float_type(dtype, [&]<class T>() {
+    if constexpr (sizeof(T) <= 4)
+      with_constant<1, 2>(plan.tile_rows / kSkinnyTileRows,
+                          [&]<int kTiles>() { body.template operator()<T, kTiles>(); });
+  });
+}
+
 }  // namespace
 
 void run_skinny(Context& context, const ForwardParams& params, const Plan& plan) {
   const Problem& problem = params.problem;
   const bool few_rows = plan.strategy == Strategy::FewRows;
-  const Matrix tall = few_rows ? problem.weight.t() : problem.input,
-               slim = few_rows ? problem.input : problem.weight.t();
-  const bool slim_along_depth = !slim.transposed || slim.stride == 1;
-  const Operands operands{
-      tall, slim,
-      slim_along_depth && (slim.rows == 1 ? is_aligned(slim.data) : slim.starts_on_packs(problem.dtype))};
-  with_float_type(problem.dtype, [&]<class T>() {
-    with_constant<1, 2>(plan.tile_rows / kSkinnyTileRows, [&]<int kTiles>() {
-      with_constant<false, true>(!tall.transposed, [&]<bool kDepthMajor>() {
-        with_constant<false, true>(tall.starts_on_packs(problem.dtype), [&]<bool kAligned>() {
-          if constexpr (sizeof(T) <= 4) {
-            launch(context, few_rows ? "fc_few_rows" : "fc_few_columns",
-                   skinny<T, kTiles, kDepthMajor, kAligned>, plan.shape, params, operands, plan);
-          }
-        });
+  const Operands operands = few_rows ? operands_of(problem.weight.t(), problem.input, problem.dtype)
+                                     : operands_of(problem.input, problem.weight.t(), problem.dtype);
+  with_type_and_tiles(problem.dtype, plan, [&]<class T, int kTiles>() {
+    with_constant<false, true>(!operands.tall.transposed, [&]<bool kDepthMajor>() {
+      with_constant<false, true>(operands.tall.starts_on_packs(problem.dtype), [&]<bool kAligned>() {
+        launch(context, few_rows ? "fc_few_rows" : "fc_few_columns", skinny<T, kTiles, kDepthMajor, kAligned>,
+               plan.shape, params, operands, plan);
       });
     });
+  });
+}
+
+void run_gated_skinny(Context& context, const GatedParams& params, const Plan& plan) {
+  Operands operands = operands_of(params.problem.weight.t(), params.problem.input, params.problem.dtype);
+  operands.tall.rows *= 2;
+  with_type_and_tiles(params.problem.dtype, plan, [&]<class T, int kTiles>() {
+    launch(context, "fc_gated_few_rows", skinny<T, kTiles, true, true, GatedParams>, plan.shape, params,
+           operands, plan);
   });
 }
 

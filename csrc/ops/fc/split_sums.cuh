@@ -29,17 +29,21 @@ struct TileExtent {
   bool mirrored = false;
 };
 
+// In the gated form a tile's even columns are the gate's, and its odd ones the up projection's.
+template <class Params>
+constexpr bool kIsGated = std::is_same_v<Params, GatedParams>;
+
 // Every thread of the cluster must make every call.
-template <class T>
+template <class T, class Params = ForwardParams>
 class SplitSums {
  public:
-  __device__ SplitSums(const ForwardParams& params, const Plan& plan, const TileExtent& tile)
+  __device__ SplitSums(const Params& params, const Plan& plan, const TileExtent& tile)
       : params_(params),
         plan_(plan),
         tile_(tile),
         column_(threadIdx.x * 4 & (plan.tile_columns - 1)),
         count_(tile.columns - column_) {
-    if (params.bias && !tile.mirrored && count_ > 0) prefetch_to_l2(bias() + tile.first_column + column_);
+    if (params.bias && !tile.mirrored && count_ > 0) prefetch_to_l2(bias_of_column(0));
     if (plan.splits == 1) return;
     if (threadIdx.x == 0) mbarrier().init();
     cluster_arrive();
@@ -48,8 +52,7 @@ class SplitSums {
   // Call it any time before `finish`. Early, its latency hides behind the operands' loads.
   __device__ void load_bias() {
     for (int i = 0; i < 4; ++i) {
-      if (params_.bias && !tile_.mirrored && i < count_)
-        bias_[i] = load_pack<1>(bias() + tile_.first_column + column_ + i);
+      if (bias(i) && !tile_.mirrored && i < count_) bias_[i] = load_pack<1>(bias_of_column(i));
     }
   }
 
@@ -94,7 +97,30 @@ class SplitSums {
     return mbarrier;
   }
 
-  __device__ const T* bias() const { return static_cast<const T*>(params_.bias); }
+  // For the thread's i-th column.
+  __device__ const T* bias(int i = 0) const {
+    if constexpr (kIsGated<Params>) return static_cast<const T*>(i % 2 ? params_.up_bias : params_.bias);
+    return static_cast<const T*>(params_.bias);
+  }
+  __device__ const T* bias_of_column(int i) const {
+    return bias(i) + ((tile_.first_column + column_ + i) >> kIsGated<Params>);
+  }
+
+  __device__ void write(int row, Four sums) const
+    requires kIsGated<Params>
+  {
+    for (int i = 0; i < 4; ++i) sums[i] += widen(bias_[i])[0];
+    const auto gates = activate(params_.problem.activation, std::array{sums[0], sums[2]});
+    const int64_t first = row * params_.problem.columns() + (tile_.first_column + column_) / 2;
+    for (int i = 0; i < 2 && 2 * i < count_; ++i) {
+      const auto store = [&](void* matrix, float value) {
+        static_cast<T*>(matrix)[first + i] = narrow<T>(value);
+      };
+      if (params_.preactivation)
+        store(params_.preactivation, sums[2 * i]), store(params_.up_sums, sums[2 * i + 1]);
+      store(params_.output, gates[i] * sums[2 * i + 1]);
+    }
+  }
 
   __device__ void write(int row, Four sums) const {
     const int width = params_.problem.columns(), column = tile_.first_column + column_;
@@ -111,7 +137,7 @@ class SplitSums {
     store(params_.output, activate(params_.problem.activation, sums));
   }
 
-  const ForwardParams& params_;
+  const Params& params_;
   const Plan& plan_;
   TileExtent tile_;
   int column_, count_;  // the thread's first in the tile, and how many exist from there on

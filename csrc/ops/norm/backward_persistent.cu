@@ -1,4 +1,4 @@
-// Layer norm backward in one pass, on a 1D grid that fills the card once.
+// The norms' three gradients in one pass, on a 1D grid that fills the card once.
 //
 // A team walks along the rows, and each of its threads keeps its columns. The next rows wait in shared
 // memory, in slots that only their own thread touches: the row reduction is the only synchronisation. At the
@@ -24,7 +24,7 @@ struct KernelParams : BackwardParams {
 template <class In, class Parameter, class Out, class Real = Accumulator<In>>
 __device__ void add_up_column(const BackwardParams& params, int column) {
   constexpr int kInFlight = 8;
-  const int rows = params.problem.rows, columns = params.problem.columns;
+  const int rows = params.problem.outer, columns = params.problem.length;
   if (column >= columns) return;
   Real grad_weight = 0, grad_bias = 0;
 #pragma unroll 1
@@ -66,7 +66,8 @@ __global__ void __launch_bounds__(Ring::kThread.per_sm(), 1)
   int64_t left = plan.matrix.rows - int64_t(plan.by_slices.divide(blockIdx.x)) * plan.rows_per_block;
   for (; left > 0; left -= params.row_step, slice.skip(params.row_step)) {
     ring.fetch();
-    gradients.take(slice, ring.read(slice, gradients), team, static_cast<In*>(params.grad_input));
+    gradients.take(slice, ring.read(slice, gradients), team, static_cast<In*>(params.grad_input),
+                   ring.grad_sum(slice));
   }
   if (params.partials && !team.only_measures()) gradients.write_partial_rows(slice, plan, params.partials);
 }
@@ -96,7 +97,8 @@ __global__ void __launch_bounds__(Ring::kThread.per_sm(), 1)
     const auto whole = board.total(round, seen, block);
     const auto row = ring.read(slice, gradients);
     gradients.accumulate(row);
-    if (params.grad_input) gradients.write(slice, row, whole, static_cast<In*>(params.grad_input));
+    if (params.grad_input)
+      gradients.write(slice, row, whole, static_cast<In*>(params.grad_input), ring.grad_sum(slice));
     seen = board.look(round + 1);  // before the copies, which it would wait behind
     ring.fetch();
   }

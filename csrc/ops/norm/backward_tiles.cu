@@ -1,5 +1,5 @@
-// Layer norm backward for short ragged rows. A block takes tile after tile, with barriers between its copies
-// and its arithmetic; the SM's other blocks keep the memory busy meanwhile.
+// The norms' backward pass for short ragged rows. A block takes tile after tile, with barriers between its
+// copies and its arithmetic; the SM's other blocks keep the memory busy meanwhile.
 #include "ops/norm/gradients.cuh"
 #include "rows/team.cuh"
 #include "rows/tile.cuh"
@@ -23,13 +23,16 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(In) < 8 ? kPersistentTile
     const Out* dy = tile.stage(static_cast<const Out*>(params.grad_output), columns);
     const Real* mean = tile.stage(static_cast<const Real*>(params.mean), 1);
     const Real* variance = tile.stage(static_cast<const Real*>(params.variance), 1);
-    In* dx = tile.reserve<In>(columns);
+    // The sum's gradient waits where the input's will be, once the last tile's has left.
+    if (params.grad_sum) __syncthreads();
+    In* dx = params.grad_sum ? tile.stage(static_cast<const In*>(params.grad_sum), columns)
+                             : tile.reserve<In>(columns);
     tile.for_each_row<kValues>([&](const auto& slice) {
       const int row = slice.exists() ? slice.row - tile.first_row : 0;
       gradients.take(slice,
                      gradients.prepare(slice, slice.load(x, 0), slice.load(dy, 0),
                                        slice.exists() ? mean[row] : 0, variance[row]),
-                     team, dx);
+                     team, dx, [&](int part) { return slice.load(dx, part, 0); });
     });
     if (params.grad_input) tile.write(static_cast<In*>(params.grad_input), dx, columns);
   }

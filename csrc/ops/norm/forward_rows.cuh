@@ -1,14 +1,11 @@
-// Layer norm forward. RowPlan says which threads hold a row, and RowTeam how they reduce. Any length.
+// The norms' forward pass over the last axes. RowPlan says which threads hold a row, and RowTeam how they
+// reduce. Any length.
 #pragma once
 
-#include "ops/norm/types.cuh"
+#include "ops/norm/moments.cuh"
 #include "rows/kernels.cuh"
 
 namespace paddle_ops::norm {
-
-// Off by up to 2 ulp, which is enough for a mean that is corrected afterwards, and for its correction.
-__device__ inline float roughly_divide(float sum, float count) { return __fdividef(sum, fmaxf(count, 1)); }
-__device__ inline double roughly_divide(double sum, double count) { return sum / fmax(count, 1.0); }
 
 // A row is widened to float32 up to three times: for each of two reductions, and for the output. The compiler
 // would widen float16 once, keep twice the registers, and spill. XORing a pack with a zero that it cannot
@@ -19,33 +16,21 @@ __device__ Pack<T, kWidth> disguised(Pack<T, kWidth> pack, uint32_t opaque_zero)
   return pack;
 }
 
-// Of some elements: their count, their mean, and the sum of their squared distances from it.
-template <class Real>
-struct Moments {
-  Real count, mean, squares;
-
-  __device__ static Moments empty() { return {}; }
-
-  // From sums of the distances to a rough mean. The first sum is that mean's rounding error, and taking it
-  // out keeps a row far from zero as exact as one near it.
-  __device__ static Moments around(Real rough_mean, Real count, const std::array<Real, 2>& sums) {
-    const Real error = roughly_divide(sums[0], count), squares = sums[1] - error * sums[0];
-    return {count, rough_mean + error, squares < 0 ? 0 : squares};
-  }
-
-  template <class Group>
-  __device__ static Moments combine(const Moments& part, Group& group) {
-    const auto [count, sum] = group.sum(part.count, part.count * part.mean);
-    const Real rough_mean = roughly_divide(sum, count), distance = part.mean - rough_mean;
-    const Real weighted = part.count * distance;
-    return around(rough_mean, count, group.sum(weighted, part.squares + weighted * distance));
-  }
-};
-
 template <class In, class Parameter, class Out>
-struct Forward : UnaryPass<ForwardParams, In, Out> {
+struct Forward {
   using Real = Accumulator<In>;
+  using Params = ForwardParams;
   using Summary = Moments<Real>;
+  using Input = In;
+  using Output = Out;
+  static constexpr int kValuesPerPack = kPackWidth<In, Out>;
+
+  __device__ static std::array<const In*, 2> inputs(const Params& params) {
+    return {static_cast<const In*>(params.residual), static_cast<const In*>(params.input)};
+  }
+  __device__ static std::tuple<Out*, In*> outputs(const Params& params) {
+    return {static_cast<Out*>(params.output), static_cast<In*>(params.sum)};
+  }
 
   template <class Slice>
   class Thread {
@@ -56,19 +41,16 @@ struct Forward : UnaryPass<ForwardParams, In, Out> {
     }
 
     template <class Team>
-    __device__ void operator()(const Slice& slice, Team& team, std::array<const In*, 1> input,
-                               Out* output) const {
-      const auto x = slice.load(input[0], 0);
+    __device__ void operator()(const Slice& slice, Team& team, std::array<const In*, 2> inputs,
+                               std::tuple<Out*, In*> outputs) const {
+      const auto [residual, input] = inputs;
+      const auto [output, sum] = outputs;
+      auto x = slice.load(input, 0);
+      if (residual) add_residual(slice, x, residual, sum);
       const Summary row = team.whole_row(measure(slice, team, x), slice.row, slice.index);
       if (team.only_measures()) return;
 
-      const Real variance = row.squares / fmax(row.count, Real(1));
-      const Real inverse_deviation = rsqrt(variance + Real(params_.problem.eps));
-      if (params_.mean && slice.leads_row()) {
-        static_cast<Real*>(params_.mean)[slice.row] = row.mean;
-        static_cast<Real*>(params_.variance)[slice.row] =
-            params_.problem.stores_inverse_deviation ? inverse_deviation : variance;
-      }
+      const Real inverse_deviation = finish_row(params_, row, slice.row, slice.leads_row());
       Affine next = kEarly ? affines_[0] : load_affine(slice, 0);
 #pragma unroll
       for (int part = 0; part < Slice::kParts; ++part) {
@@ -78,8 +60,9 @@ struct Forward : UnaryPass<ForwardParams, In, Out> {
         if (!kEarly && kLooksAhead && part + 1 < Slice::kParts) next = load_affine(slice, part + 1);
         const auto weight = widen(affine.weight), bias = widen(affine.bias);
         auto y = widen(x[part]);
-        for (int e = 0; e < Slice::kWidth; ++e)
-          y[e] = (y[e] - row.mean) * inverse_deviation * weight[e] + bias[e];
+        for (int e = 0; e < Slice::kWidth; ++e) y[e] = (y[e] - row.mean) * inverse_deviation;
+        y = rounded_if<In>(params_.rounds_normalized, y);
+        for (int e = 0; e < Slice::kWidth; ++e) y[e] = y[e] * weight[e] + bias[e];
         slice.store(output, part, y);
       }
     }
@@ -101,16 +84,36 @@ struct Forward : UnaryPass<ForwardParams, In, Out> {
               slice.load_columns(static_cast<const Parameter*>(params_.bias), part, 0)};
     }
 
+    // The norm is of the sum as it is stored. Only a few parts of the residual fit beside the row at once.
+    __device__ static void add_residual(const Slice& slice, typename Slice::Parts<In>& x, const In* residual,
+                                        In* sum) {
+      constexpr int kAtOnce = Slice::kPacks > 4 && Slice::kWidth > 1 ? 3 : Slice::kParts;
+#pragma unroll
+      for (int first = 0; first < Slice::kParts; first += kAtOnce) {
+        Pack<In, Slice::kWidth> loaded[kAtOnce];
+#pragma unroll
+        for (int i = 0; i < kAtOnce && first + i < Slice::kParts; ++i)
+          loaded[i] = slice.load(residual, first + i, 0);
+#pragma unroll
+        for (int i = 0; i < kAtOnce && first + i < Slice::kParts; ++i) {
+          auto values = widen(x[first + i]);
+          for (int e = 0; e < Slice::kWidth; ++e) values[e] += widen(loaded[i])[e];
+          slice.store(sum, first + i, values);
+          x[first + i] = narrow<In>(values);
+        }
+      }
+    }
+
     // Sums about zero take one reduction, and lose at most a bit while the mean is within one deviation.
     // Other rows take a second one, about that mean.
     template <class Team>
-    __device__ static Summary measure(const Slice& slice, Team& team, const typename Slice::Parts<In>& x) {
+    __device__ Summary measure(const Slice& slice, Team& team, const typename Slice::Parts<In>& x) const {
       const auto about = [&](Real centre, auto distance) {
         using Sums = std::array<Real, 2>;
         const Sums own = slice.reduce(
             [&](int part, int e) { return Sums{distance(part, e), distance(part, e) * distance(part, e)}; },
             [](const Sums& a, const Sums& b) { return Sums{a[0] + b[0], a[1] + b[1]}; });
-        return Summary::around(centre, slice.size(), team.sum(own[0], own[1]));
+        return Summary::around(centre, slice.size(), team.sum(params_.problem.centres ? own[0] : 0, own[1]));
       };
       // No block has 2^16 rows, so this is zero, but the compiler cannot know. Nor can it know that `zero >>
       // 1`, for the second reduction, is the same number.

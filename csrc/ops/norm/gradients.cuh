@@ -1,4 +1,4 @@
-// All three gradients of layer norm, for a thread that keeps its columns from row to row, so that dweight and
+// All three gradients of a norm, for a thread that keeps its columns from row to row, so that dweight and
 // dbias accumulate in its registers.
 #pragma once
 
@@ -14,17 +14,41 @@ struct GradientSums {
 
   __device__ static GradientSums empty() { return {}; }
 
+  __device__ GradientSums merged(const GradientSums& other) const {
+    return {{sums[0] + other.sums[0], sums[1] + other.sums[1]}};
+  }
+
   template <class Group>
   __device__ static GradientSums combine(const GradientSums& part, Group& group) {
     return {group.sum(part.sums[0], part.sums[1])};
   }
 };
 
+// The input's gradient, from the sums of a whole row.
+template <class Real>
+class InputGradient {
+ public:
+  __device__ explicit InputGradient(const Problem& problem)
+      : inverse_length_(1 / Real(problem.length)), centres_(problem.centres) {}
+
+  __device__ Real operator()(const GradientSums<Real>& whole, Real g, Real normalized,
+                             Real inverse_deviation) const {
+    const Real mean = centres_ ? whole.sums[0] * inverse_length_ : 0;
+    return (g - mean - normalized * (whole.sums[1] * inverse_length_)) * inverse_deviation;
+  }
+
+ private:
+  Real inverse_length_;
+  bool centres_;
+};
+
 template <class In, class Parameter, class Out, class Slice, class Real = Accumulator<In>>
 class Gradients {
  public:
   __device__ Gradients(const BackwardParams& params, const Slice& slice)
-      : inverse_deviation_(params.problem), inverse_columns_(1 / Real(params.problem.columns)) {
+      : inverse_deviation_(params.problem),
+        input_gradient_(params.problem),
+        adds_(params.problem.has_residual) {
 #pragma unroll
     for (int part = 0; part < Slice::kParts; ++part) {
       weights_[part] = slice.load_columns(static_cast<const Parameter*>(params.weight), part, 1);
@@ -62,27 +86,29 @@ class Gradients {
     });
   }
 
-  __device__ void write(const Slice& slice, const Row& row, const GradientSums<Real>& whole,
-                        In* grad_input) const {
-    const Real mean_scaled = whole.sums[0] * inverse_columns_,
-               mean_projection = whole.sums[1] * inverse_columns_;
+  // With a residual, `grad_sum(part)` is what reaches the input from the other result.
+  template <class GradSum>
+  __device__ void write(const Slice& slice, const Row& row, const GradientSums<Real>& whole, In* grad_input,
+                        GradSum grad_sum) const {
 #pragma unroll
     for (int part = 0; part < Slice::kParts; ++part) {
       Values<In, Slice::kWidth> dx;
-      for (int e = 0; e < Slice::kWidth; ++e) {
-        dx[e] = (scaled(row, part, e) - mean_scaled - row.normalized[part][e] * mean_projection) *
-                row.inverse_deviation;
+      for (int e = 0; e < Slice::kWidth; ++e)
+        dx[e] = input_gradient_(whole, scaled(row, part, e), row.normalized[part][e], row.inverse_deviation);
+      if (adds_) {
+        const auto addend = widen(grad_sum(part));
+        for (int e = 0; e < Slice::kWidth; ++e) dx[e] += addend[e];
       }
       slice.store(grad_input, part, dx);
     }
   }
 
   // `measure`, the team's reduction, `accumulate` and `write`, for one row. `grad_input` may be null.
-  template <class Team>
-  __device__ void take(const Slice& slice, const Row& row, Team& team, In* grad_input) {
+  template <class Team, class GradSum>
+  __device__ void take(const Slice& slice, const Row& row, Team& team, In* grad_input, GradSum grad_sum) {
     accumulate(row);
     const auto whole = team.whole_row(measure(row, team), slice.row, slice.index);
-    if (grad_input && !team.only_measures()) write(slice, row, whole, grad_input);
+    if (grad_input && !team.only_measures()) write(slice, row, whole, grad_input, grad_sum);
   }
 
   // Writes the block's share of its team's two partial rows. Several rows of a block meet in shared memory.
@@ -113,7 +139,8 @@ class Gradients {
   }
 
   InverseDeviation<Real> inverse_deviation_;
-  Real inverse_columns_;
+  InputGradient<Real> input_gradient_;
+  bool adds_;
   typename Slice::Parts<Parameter> weights_;
   std::array<Real, Slice::kWidth> grad_weight_[Slice::kParts] = {}, grad_bias_[Slice::kParts] = {};
 };

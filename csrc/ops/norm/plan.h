@@ -1,10 +1,13 @@
-// Which kernels run a layer norm, and in what shape.
+// Which kernels run a norm, and in what shape.
 #pragma once
 
 #include "api/norm.h"
+#include "rows/column_plan.h"
 #include "rows/plan.h"
 
 namespace paddle_ops::norm {
+
+// ---- With an inner size of 1.
 
 RowPlan plan_forward(const Problem& problem, const DeviceLimits& device);
 RowPlan plan_backward(const Problem& problem, const DeviceLimits& device);
@@ -20,5 +23,15 @@ void run_backward_tiles(Context& context, const BackwardParams& params, const Ro
 void run_backward_persistent(Context& context, const BackwardParams& params, const RowPlan& plan,
                              void* partials);
 bool has_few_rows(const RowPlan& plan);
+
+// ---- Otherwise a row is one of the tensor's columns.
+
+ColumnPlan plan_columns(const Problem& problem, const DeviceLimits& device);
+void run_columns(Context& context, const ForwardParams& params, const ColumnPlan& plan);
+// `partials` is as above, with a row for each warp's width of columns.
+void run_columns(Context& context, const BackwardParams& params, const ColumnPlan& plan, void* partials);
+constexpr int64_t count_partial_rows(const ColumnPlan& plan) {
+  return plan.tiles * ceil_div(plan.across, kWarpSize);
+}
 
 }  // namespace paddle_ops::norm

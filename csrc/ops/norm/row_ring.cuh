@@ -1,4 +1,4 @@
-// A thread's next rows of layer norm's backward pass, on their way through shared memory. Only the thread
+// A thread's next rows of a norm's backward pass, on their way through shared memory. Only the thread
 // itself touches its slots, so nothing synchronises. The statistics come this way too: a plain load would
 // return only after the copies ahead of it.
 #pragma once
@@ -18,8 +18,7 @@ class RowRing {
         ahead_(first),
         row_step_(row_step),
         packs_(dynamic_shared() + threadIdx.x * kPackBytes),
-        scalars_(dynamic_shared() + 2 * Slice::kPacks * blockDim.x * kPackBytes +
-                 threadIdx.x * sizeof(Real)) {}
+        scalars_(dynamic_shared() + threadIdx.x * sizeof(Real)) {}
 
   // Refills the current stage with the next row, and turns the ring: the oldest stage becomes current.
   __device__ void fetch() {
@@ -28,6 +27,7 @@ class RowRing {
       copy_element_async(scalar(stage_, kVariance), static_cast<const Real*>(params_.variance) + ahead_.row);
       fetch<In>(kInput, params_.input);
       fetch<Out>(kGradOutput, params_.grad_output);
+      if (params_.grad_sum) fetch<In>(kGradSum, params_.grad_sum);
     }
     commit_copies();
     ahead_.skip(row_step_);
@@ -45,12 +45,19 @@ class RowRing {
                              slice.exists() ? *scalar(stage, kVariance) : 0);
   }
 
- private:
-  enum Tensor { kInput, kGradOutput };
-  enum Scalar { kMean, kVariance, kFirstEdge };
+  // Reads a part of the sum's gradient, in the current stage, after `read`.
+  __device__ auto grad_sum(const Slice& slice) const {
+    return [&](int part) { return read<In>(stage_, kGradSum, params_.grad_sum, slice, part); };
+  }
 
-  __device__ static int after(int stage) {
-    const int bytes = blockDim.x * kThread.stage_bytes();
+ private:
+  // A stage has the statistics, and then each tensor's packs and edges. Each of those is a slot for every
+  // thread.
+  enum Tensor { kInput, kGradOutput, kGradSum, kTensors };
+  enum Scalar { kMean, kVariance };
+
+  __device__ int after(int stage) const {
+    const int bytes = blockDim.x * bytes_before(params_.grad_sum ? kTensors : kGradSum);
     return stage == (kStages - 1) * bytes ? 0 : stage + bytes;
   }
 
@@ -65,7 +72,7 @@ class RowRing {
     for (int e = 0; Slice::kRagged && e < Slice::kEdges; ++e) {
       if (!ahead_.owns(Slice::kPacks, e)) continue;
       const T* element = ahead_.at(tensor, Slice::kPacks, e);
-      const int64_t count = params_.problem.rows * params_.problem.columns;
+      const int64_t count = params_.problem.outer * params_.problem.length;
       // The last of an odd count of 16-bit elements has no neighbour to fill the word of a copy.
       if (sizeof(T) == 2 && element == tensor + (count & -2)) {
         *reinterpret_cast<T*>(edge(stage_, which, e)) = *element;
@@ -78,30 +85,40 @@ class RowRing {
   template <class T>
   __device__ typename Slice::Parts<T> read(int stage, Tensor which, const void* data,
                                            const Slice& slice) const {
-    typename Slice::Parts<T> parts{};
+    typename Slice::Parts<T> parts;
 #pragma unroll
-    for (int part = 0; part < Slice::kPacks; ++part) {
-      if (slice.holds(part)) parts[part] = load_pack<Slice::kWidth>(pack<T>(stage, which, part));
-    }
-    for (int e = 0; Slice::kRagged && e < Slice::kEdges; ++e) {
-      const int upper =
-          sizeof(T) == 2 &&
-          reinterpret_cast<uintptr_t>(slice.at(static_cast<const T*>(data), Slice::kPacks, e)) & 2;
-      if (slice.holds(Slice::kPacks, e))
-        parts.back().set(e, reinterpret_cast<const T*>(edge(stage, which, e))[upper]);
-    }
+    for (int part = 0; part < Slice::kParts; ++part) parts[part] = read<T>(stage, which, data, slice, part);
     return parts;
   }
 
   template <class T>
-  __device__ T* pack(int stage, Tensor which, int part) const {
-    return packs_.at<T>(stage + (which * Slice::kPacks + part) * blockDim.x * kPackBytes);
+  __device__ Pack<T, Slice::kWidth> read(int stage, Tensor which, const void* data, const Slice& slice,
+                                         int part) const {
+    Pack<T, Slice::kWidth> loaded{};
+    if (part < Slice::kPacks && slice.holds(part))
+      loaded = load_pack<Slice::kWidth>(pack<T>(stage, which, part));
+    for (int e = 0; part == Slice::kPacks && e < Slice::kEdges; ++e) {
+      const int upper =
+          sizeof(T) == 2 && reinterpret_cast<uintptr_t>(slice.at(static_cast<const T*>(data), part, e)) & 2;
+      if (slice.holds(part, e)) loaded.set(e, reinterpret_cast<const T*>(edge(stage, which, e))[upper]);
+    }
+    return loaded;
   }
-  __device__ Real* scalar(int stage, int index) const {
-    return scalars_.at<Real>(stage + index * blockDim.x * sizeof(Real));
+
+  template <class T>
+  __device__ T* pack(int stage, Tensor which, int part) const {
+    return packs_.at<T>(stage + (bytes_before(which) + part * kPackBytes) * blockDim.x);
+  }
+  __device__ Real* scalar(int stage, Scalar which) const {
+    return scalars_.at<Real>(stage + which * blockDim.x * sizeof(Real));
   }
   __device__ Real* edge(int stage, Tensor which, int e) const {
-    return scalar(stage, kFirstEdge + which * Slice::kEdges + e);
+    return scalars_.at<Real>(stage + (bytes_before(which) + Slice::kPacks * kPackBytes + e * sizeof(Real)) *
+                                         blockDim.x);
+  }
+  __device__ static int bytes_before(Tensor which) {
+    constexpr PersistentThread thread = kThread;
+    return thread.stage_bytes(which);
   }
 
   const BackwardParams& params_;

@@ -19,7 +19,9 @@ struct Backward {
   __device__ static std::array<const Out*, 2> inputs(const Params& params) {
     return {static_cast<const Out*>(params.grad_output), static_cast<const Out*>(params.output)};
   }
-  __device__ static In* output(const Params& params) { return static_cast<In*>(params.grad_input); }
+  __device__ static std::tuple<In*> outputs(const Params& params) {
+    return {static_cast<In*>(params.grad_input)};
+  }
 
   template <class Slice>
   struct Thread {
@@ -29,7 +31,8 @@ struct Backward {
 
     template <class Team>
     __device__ void operator()(const Slice& slice, Team& team, std::array<const Out*, 2> inputs,
-                               In* grad_input) const {
+                               std::tuple<In*> results) const {
+      In* grad_input = std::get<0>(results);
       const auto grads = slice.load(inputs[0], 0), outputs = slice.load(inputs[1], 0);
       auto own = Summary::empty();
       slice.for_each(

@@ -8,9 +8,20 @@ namespace paddle_ops::softmax {
 namespace {
 
 template <class In, class Out>
-struct Forward : UnaryPass<ForwardParams, In, Out> {
+struct Forward {
   using Real = Accumulator<In>;
+  using Params = ForwardParams;
   using Summary = Normalizer<Real>;
+  using Input = In;
+  using Output = Out;
+  static constexpr int kValuesPerPack = kPackWidth<In, Out>;
+
+  __device__ static std::array<const In*, 1> inputs(const Params& params) {
+    return {static_cast<const In*>(params.input)};
+  }
+  __device__ static std::tuple<Out*> outputs(const Params& params) {
+    return {static_cast<Out*>(params.output)};
+  }
 
   template <class Slice>
   struct Thread {
@@ -20,7 +31,8 @@ struct Forward : UnaryPass<ForwardParams, In, Out> {
 
     template <class Team>
     __device__ void operator()(const Slice& slice, Team& team, std::array<const In*, 1> input,
-                               Out* output) const {
+                               std::tuple<Out*> outputs) const {
+      Out* output = std::get<0>(outputs);
       auto x = widen(slice.load(input[0], -INFINITY));
       const Real max = team.max(slice.reduce([&](int part, int e) { return x[part][e]; },
                                              [](Real a, Real b) { return fmax(a, b); }));

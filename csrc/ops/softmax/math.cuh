@@ -1,6 +1,8 @@
 // The arithmetic that the row and column kernels share.
 #pragma once
 
+#include <array>
+
 #include "device/types.cuh"
 
 namespace paddle_ops::softmax {
@@ -29,6 +31,16 @@ struct Normalizer {
   __device__ static Normalizer empty() { return {-INFINITY, 0}; }
 
   __device__ Real sum_against(Real larger_max) const { return sum * exponential(max - pivot_of(larger_max)); }
+
+  template <size_t kCount>
+  __device__ void add(const std::array<Real, kCount>& values) {
+    Real larger = max, added = 0;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) larger = fmax(larger, values[i]);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) added += flushed_exponential(values[i] - pivot_of(larger));
+    *this = {larger, sum_against(larger) + added};
+  }
 
   __device__ Normalizer merged(const Normalizer& other) const {
     const Real larger = fmax(max, other.max);

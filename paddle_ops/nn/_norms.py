@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from paddle_ops._layer_norm import layer_norm
+from paddle_ops._norms import layer_norm, rms_norm
 from paddle_ops._torch_internals import weight_and_bias
 
 
@@ -13,3 +13,10 @@ class LayerNorm(torch.nn.LayerNorm):
             weight, bias = weight_and_bias(self, LayerNorm)
             return layer_norm(input, self.normalized_shape, weight, bias, self.eps)
         return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class RMSNorm(torch.nn.RMSNorm):
+    """`torch.nn.RMSNorm` on `paddle_ops.rms_norm`."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.normalized_shape, self.weight, self.eps)

@@ -1,0 +1,118 @@
+// Cross-entropy backward. Given its row's few numbers, each logit's gradient needs no other logit, so nothing
+// synchronises. Any size.
+#include "ops/softmax/cross_entropy/label.cuh"
+#include "ops/softmax/cross_entropy/plan.h"
+#include "ops/softmax/math.cuh"
+#include "rows/columns.cuh"
+#include "rows/streams.cuh"
+
+namespace paddle_ops::cross_entropy {
+namespace {
+
+template <class In, class Real = Accumulator<In>>
+class RowGradient {
+ public:
+  RowGradient() = default;
+
+  __device__ RowGradient(const BackwardParams& params, int64_t row) {
+    const Problem& problem = params.problem;
+    const Label<Real> label{params.target[row]};
+    const auto [max, log_sum] = load_values<2>(static_cast<const Real*>(params.normalizers) + 2 * row);
+    const auto [divisor, class_weights] = load_values<2>(static_cast<const Real*>(params.totals));
+    const int64_t at = problem.reduction == Reduction::None ? row : 0;
+    const Real grad = problem.widens ? static_cast<const Real*>(params.grad_loss)[at]
+                                     : widen(static_cast<const In*>(params.grad_loss)[at]);
+    const Real scale = label.is_ignored(problem) ? 0 : label.is_class(problem) ? grad / divisor : NAN;
+    target_ = label.target, max_ = max, log_sum_ = log_sum;
+    of_target_ = scale * label.target_share(problem) * label.weight(params);
+    of_class_ = scale * label.class_share(problem);
+    of_probability_ = of_target_ + of_class_ * class_weights;
+  }
+
+  __device__ Real operator()(Real logit, int64_t position, Real class_weight) const {
+    const Real probability = softmax::exponential_for<In>(logit - max_ - log_sum_);
+    return of_probability_ * probability - of_class_ * class_weight - (position == target_ ? of_target_ : 0);
+  }
+
+ private:
+  int64_t target_;
+  Real max_, log_sum_;
+  Real of_target_, of_class_, of_probability_;
+};
+
+// Only smoothing reaches the weights of the other classes.
+template <class Real>
+__device__ const Real* smoothed_weights(const BackwardParams& params) {
+  return params.problem.smoothing > 0 ? static_cast<const Real*>(params.weight) : nullptr;
+}
+
+template <class In>
+struct OverRows {
+  using Params = BackwardParams;
+  using Input = In;
+
+  template <class Slice>
+  __device__ static void write(const Params& params, const Slice& slice) {
+    const auto x = slice.load(static_cast<const In*>(params.input), 0);
+    const RowGradient<In> gradient(params, slice.row);
+#pragma unroll
+    for (int part = 0; part < Slice::kParts; ++part) {
+      const auto weights = slice.load_columns(smoothed_weights<Accumulator<In>>(params), part, 1);
+      auto dx = widen(x[part]);
+      for (int e = 0; e < Slice::width(part); ++e)
+        dx[e] = gradient(dx[e], slice.column(part, e), weights.get(e));
+      slice.store(static_cast<In*>(params.grad_input), part, dx);
+    }
+  }
+};
+
+template <class In>
+struct OverColumns {
+  using Real = Accumulator<In>;
+  using Params = BackwardParams;
+  static constexpr ColumnWork kWork = ColumnWork::Writes;
+
+  template <class Slice>
+  class Thread {
+   public:
+    __device__ Thread(const Params& params, const Slice& slice) : params_(params) {
+#pragma unroll
+      for (int e = 0; e < Slice::kWidth; ++e) gradients_[e] = {params, slice.exists() ? slice.column + e : 0};
+    }
+
+    __device__ void load(const Slice& slice) { x_ = slice.template load<In>(params_.input, 0); }
+
+    __device__ void store(const Slice& slice) const {
+#pragma unroll
+      for (int step = 0; step < Slice::kDepth; ++step) {
+        const Real weight =
+            slice.template load_position<Real>(smoothed_weights<Real>(params_), step, 1).get(0);
+        auto dx = widen(x_[step]);
+        for (int e = 0; e < Slice::kWidth; ++e) dx[e] = gradients_[e](dx[e], slice.position(step), weight);
+        slice.template store<In>(params_.grad_input, step, dx);
+      }
+    }
+
+   private:
+    const Params& params_;
+    RowGradient<In> gradients_[Slice::kWidth];
+    typename Slice::Steps<In> x_;
+  };
+};
+
+}  // namespace
+
+void backward(Context& context, const BackwardParams& params) {
+  with_float_type(params.problem.input_type, [&]<class In>() {
+    if (params.problem.inner == 1) {
+      RowPlan plan = plan_rows(params.problem, context.device).rows;
+      plan.reversed = true;
+      run_writing_pass<OverRows<In>>(context, "cross_entropy_grad_rows", plan, params);
+    } else {
+      run_column_pass<OverColumns<In>>(context, "cross_entropy_grad_columns",
+                                       plan_columns(params.problem, true, context.device), params);
+    }
+  });
+}
+
+}  // namespace paddle_ops::cross_entropy

@@ -1,0 +1,52 @@
+#include "rows/column_plan.h"
+
+#include <algorithm>
+#include <bit>
+#include <climits>
+
+#include "api/arithmetic.h"
+
+namespace paddle_ops {
+
+ColumnPlan plan_columns(const ColumnShape& tensor, int element_bytes, ColumnWork work,
+                        const DeviceLimits& device) {
+  // With half a line across, an [8192, 1024] tensor takes 70 us instead of 41.
+  constexpr int kLineBytes = 128, kBlocksPerSm = 4;
+  const int width = tensor.inner % kColumnPackWidth == 0 ? kColumnPackWidth : 1;
+  const int depth =
+      tensor.length <= 2 * kShortColumnDepth && width == 1 ? kShortColumnDepth : column_depth(width);
+  const int64_t inner_packs = tensor.inner / width, packs = tensor.outer * inner_packs;
+  const int resident_blocks = device.sm_count * kBlocksPerSm;
+
+  // At least a cache line across, then as many threads along the axis as it can use. A pass that never comes
+  // back to a column needs only enough of those to fill the card a few times.
+  const int64_t line = std::clamp(kLineBytes / (width * element_bytes), 1, kWarpSize);
+  const int least_across = std::min(line, next_power_of_two(inner_packs));
+  int64_t useful = ceil_div(tensor.length, depth);
+  if (work != ColumnWork::Both)
+    useful = std::min(useful, ceil_div(int64_t(4) * resident_blocks * kColumnThreads, packs));
+  int along = std::min<int64_t>(useful, kColumnThreads / least_across);
+  const int across =
+      std::min<int64_t>(next_power_of_two(packs), std::bit_floor(unsigned(kColumnThreads / along)));
+  along = round_up(along, ceil_div(kWarpSize, across));
+
+  const int64_t tiles = ceil_div(packs, across), chunk = along * depth;
+  const int64_t wanted_slices = std::max<int64_t>(1, resident_blocks / tiles);
+  const int64_t slice_length = round_up(ceil_div(tensor.length, wanted_slices), chunk);
+  const int slices = ceil_div(tensor.length, slice_length);
+  const bool is_cluster = work != ColumnWork::Writes && slices <= device.max_cluster();
+  return {tensor,
+          width,
+          depth,
+          across,
+          along,
+          tiles,
+          slices,
+          slice_length,
+          {.grid = tiles * slices, .block = across * along, .cluster = is_cluster ? slices : 1},
+          Divisor(across),
+          Divisor(slices),
+          Divisor(std::min<int64_t>(tensor.inner, INT_MAX))};
+}
+
+}  // namespace paddle_ops

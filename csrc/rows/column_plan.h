@@ -1,0 +1,40 @@
+// How threads share the middle axis of a contiguous [outer, length, inner], where a row is one of its
+// columns.
+#pragma once
+
+#include "api/context.h"
+#include "device/divisor.h"
+
+namespace paddle_ops {
+
+struct ColumnShape {
+  int64_t outer, length, inner;
+
+  constexpr int64_t columns() const { return outer * inner; }
+};
+
+constexpr int kColumnThreads = 256;
+constexpr int kColumnPackWidth = 4;
+// Steps along the axis that a thread holds at once.
+constexpr int kShortColumnDepth = 4;
+constexpr int column_depth(int width) { return width == 1 ? 16 : 8; }
+
+// What a pass does with a column.
+enum class ColumnWork { Reduces, Writes, Both };
+
+struct ColumnPlan {
+  ColumnShape tensor;
+  int width;  // columns of a thread: kColumnPackWidth or 1
+  int depth;
+  int across, along;  // threads of a block, over columns and over the axis: a power of two, and whole warps
+  int64_t tiles;      // blocks over the columns
+  int slices;         // blocks over the axis; a cluster, or else two launches
+  int64_t slice_length;
+  LaunchShape shape;
+  Divisor by_across, by_slices, by_inner;
+};
+
+ColumnPlan plan_columns(const ColumnShape& tensor, int element_bytes, ColumnWork work,
+                        const DeviceLimits& device);
+
+}  // namespace paddle_ops
