@@ -18,7 +18,8 @@ import torch
 from benchmarks.runner import OURS, PEERS, STOCK, Measurement, measure
 
 OPS = ["gru", "lstm", "rnn", "gru_stacks", "packed", "gru_cell", "lstm_cell"]
-OPS += ["softmax", "layer_norm", "cast", "fc", "fc_activations"]
+OPS += ["softmax", "cross_entropy", "layer_norm", "rms_norm", "add_norm", "channel_norm"]
+OPS += ["cast", "fc", "fc_activations", "gated_linear"]
 SWEEPS = [
     "gru_sweep",
     "lstm_sweep",

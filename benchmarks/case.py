@@ -6,7 +6,7 @@ from torch import Tensor
 
 from benchmarks.timing import MOST_SETS
 
-Function = Callable[..., Tensor]
+Function = Callable[..., Tensor | tuple[Tensor, ...]]
 
 
 @dataclass

@@ -1,7 +1,8 @@
 """Models with random weights, each from its inputs to one tensor. Needs the `bench` extra."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +17,7 @@ class Workload(NamedTuple):
     autocast: bool = True  # in bfloat16
 
 
-def vision(name: str, memory_format: torch.memory_format) -> Workload:
+def vision(name: str, memory_format: torch.memory_format, batch: int = 32) -> Workload:
     from torchvision.models import get_model
     from torchvision.ops import StochasticDepth
 
@@ -26,7 +27,7 @@ def vision(name: str, memory_format: torch.memory_format) -> Workload:
             module.p = 0.0  # so that results can be compared
         if isinstance(module, nn.Linear) and not module.weight.any():
             module.reset_parameters()  # ViT's head starts as zeros, which would make every gradient zero
-    return Workload(model, [torch.randn(32, 3, 224, 224).to(memory_format=memory_format)])
+    return Workload(model, [torch.randn(batch, 3, 224, 224).to(memory_format=memory_format)])
 
 
 class Bert(nn.Module):
@@ -41,33 +42,85 @@ class Bert(nn.Module):
         return self.bert(tokens).last_hidden_state
 
 
-class Gpt2(nn.Module):
+class Whisper(nn.Module):
     def __init__(self) -> None:
-        from transformers import GPT2Config, GPT2LMHeadModel
+        from transformers import WhisperConfig, WhisperForConditionalGeneration
 
         super().__init__()
-        config = GPT2Config(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, use_cache=False)
-        self.gpt2 = GPT2LMHeadModel(config)
+        sizes = {"layers": 12, "attention_heads": 12, "ffn_dim": 3072}
+        halves = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in sizes.items()}
+        self.whisper = WhisperForConditionalGeneration(WhisperConfig(d_model=768, use_cache=False, **halves))
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        return self.gpt2(tokens, labels=tokens).loss
+    def forward(self, features: Tensor, labels: Tensor) -> Tensor:
+        return self.whisper(features, labels=labels).loss
 
 
-class Gpt2Decoder(nn.Module):
-    """Takes tokens one at a time, with a cache. Returns the probabilities of the next."""
-
+class SegFormer(nn.Module):
     def __init__(self) -> None:
-        from transformers import GPT2Config, GPT2LMHeadModel
+        from transformers import SegformerConfig, SegformerForSemanticSegmentation
 
         super().__init__()
-        self.gpt2, self.softmax = GPT2LMHeadModel(GPT2Config()), nn.Softmax(-1)
+        config = SegformerConfig(num_labels=150, drop_path_rate=0.0, classifier_dropout_prob=0.0)
+        self.segformer = SegformerForSemanticSegmentation(config)
+
+    def forward(self, images: Tensor, labels: Tensor) -> Tensor:
+        return self.segformer(images, labels=labels).loss
+
+
+def timm_model(name: str) -> Workload:
+    from timm import create_model
+
+    # ConvNeXt's blocks start scaled by 1e-6, which would hide them from the check.
+    return Workload(create_model(name, ls_init_value=0.1), [torch.randn(64, 3, 224, 224)])
+
+
+_LLAMA_3 = {
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+}
+_QWEN_3 = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "num_attention_heads": 16}
+# GPT-2 small, Llama 3.2 1B and Qwen3 0.6B.
+LANGUAGE_MODELS: dict[str, dict[str, float]] = {
+    "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
+    "llama": {**_LLAMA_3, "num_key_value_heads": 8, "vocab_size": 128256},
+    "qwen3": {**_QWEN_3, "num_key_value_heads": 8, "vocab_size": 151936, "head_dim": 128},
+}
+
+
+class LanguageModel(nn.Module):
+    def __init__(self, family: str) -> None:
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        super().__init__()
+        config = AutoConfig.for_model(family, tie_word_embeddings=True, **LANGUAGE_MODELS[family])
+        self.model = AutoModelForCausalLM.from_config(config)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        cache = None
-        for token in tokens.split(1, 1):
-            result = self.gpt2(token, past_key_values=cache, use_cache=True)
-            cache, probabilities = result.past_key_values, self.softmax(result.logits)
-        return probabilities
+        return self.model(tokens, labels=tokens, use_cache=False).loss
+
+
+class Decoder(LanguageModel):
+    """The logits that follow the last token. The others are in a cache, which the first call fills."""
+
+    cache: Any = None
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        if self.cache is None:
+            self.cache = self.model(tokens[:, :-1], use_cache=True).past_key_values
+        logits = self.model(tokens[:, -1:], past_key_values=self.cache).logits
+        self.cache.crop(-1)
+        return logits
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"cache": None}  # a copy may be given another dtype
+
+
+def decoding(family: str) -> Workload:
+    return Workload(
+        Decoder(family).bfloat16().eval(), [torch.randint(50000, (1, 129))], trains=False, autocast=False
+    )
 
 
 class Denoiser(nn.Module):
@@ -136,11 +189,18 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "swin_t": lambda: vision("swin_t", torch.contiguous_format),
     "convnext_t": lambda: vision("convnext_tiny", torch.channels_last),
     "bert_base": lambda: Workload(Bert(), [torch.randint(30000, (32, 512))]),
-    "vit_b": lambda: vision("vit_b_16", torch.contiguous_format),
-    "gpt2": lambda: Workload(Gpt2(), [torch.randint(50000, (4, 1024))]),
-    "gpt2_decoding": lambda: Workload(
-        Gpt2Decoder().bfloat16().eval(), [torch.randint(50000, (1, 16))], trains=False, autocast=False
+    "vit_b": lambda: vision("vit_b_16", torch.contiguous_format, 64),
+    "timm_convnext_t": lambda: timm_model("convnext_tiny"),
+    "whisper_small": lambda: Workload(Whisper(), [torch.randn(8, 80, 3000), torch.randint(50000, (8, 128))]),
+    "segformer_b0": lambda: Workload(
+        SegFormer(), [torch.randn(8, 3, 512, 512), torch.randint(150, (8, 512, 512))]
     ),
+    "gpt2": lambda: Workload(LanguageModel("gpt2"), [torch.randint(50000, (8, 1024))]),
+    "llama": lambda: Workload(
+        LanguageModel("llama").bfloat16(), [torch.randint(50000, (4, 1024))], autocast=False
+    ),
+    "qwen3": lambda: Workload(LanguageModel("qwen3"), [torch.randint(50000, (4, 1024))]),
+    **{f"{family}_decoding": partial(decoding, family) for family in LANGUAGE_MODELS},
     "denoiser": lambda: Workload(Denoiser(), [torch.randn(2000, 128, 65)], autocast=False),
     "tacotron2": lambda: Workload(
         TextEncoder(), [torch.randint(148, (32, 180)), torch.linspace(180, 40, 32).long()], autocast=False

@@ -4,25 +4,27 @@ import argparse
 import contextlib
 import copy
 import csv
+import importlib.util
 import statistics
 import sys
 import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import paddle_ops as po
-from benchmarks.model_zoo import WORKLOADS, Gpt2Decoder, Workload
+from benchmarks.model_zoo import WORKLOADS, Decoder, Workload
 from benchmarks.runner import errors, peak_megabytes
 from benchmarks.timing import eager_microseconds
 
 STEPS_PER_LOOP = 3  # with no synchronisation in between, as in training
 TURNS = 5
 SLACK = 1e-3  # TF32's rounding unit, which cuDNN and our GRU spend differently
-LINE = "{model:14}{contender:17}{ms:8.2f} ms {speedup:5.2f}x, GPU {kernel_ms:6.2f} ms, {peak_mb:7.0f} MB"
+LINE = "{model:17}{contender:18}{ms:8.2f} ms {speedup:5.2f}x, GPU {kernel_ms:6.2f} ms, {peak_mb:7.0f} MB"
 
 PEERS = {"convert": "eager", "convert+override": "eager", "convert+compile": "torch.compile"}
 
@@ -34,11 +36,8 @@ def run_step(workload: Workload, model: nn.Module, seed: Tensor, overrides: bool
     with po.override() if overrides else contextlib.nullcontext(), torch.set_grad_enabled(workload.trains):
         with torch.autocast("cuda", torch.bfloat16, enabled=workload.autocast):
             output = model(*workload.inputs)
-        grads = (
-            torch.autograd.grad(output, list(model.parameters()), seed.to(output.dtype))
-            if workload.trains
-            else []
-        )
+        parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        grads = torch.autograd.grad(output, parameters, seed.to(output.dtype)) if workload.trains else []
     return [output.detach(), *grads]
 
 
@@ -47,9 +46,38 @@ def joined(results: list[Tensor]) -> list[Tensor]:
     return results[:1] + ([torch.cat([grad.flatten() for grad in results[1:]])] if results[1:] else [])
 
 
+def in_float64(workload: Workload, seed: Tensor) -> list[Tensor]:
+    inputs = [x.double() if x.is_floating_point() else x for x in workload.inputs]
+    model: Any = copy.deepcopy(workload.model).double()
+    for child in model.children():
+        if getattr(child, "supports_gradient_checkpointing", False):  # or the large ones would not fit
+            child.gradient_checkpointing_enable({"use_reentrant": False})
+    return joined(run_step(workload._replace(inputs=inputs, autocast=False), model, seed))
+
+
 def compiled(model: nn.Module) -> nn.Module:
     model = copy.deepcopy(model)
-    (model.gpt2 if isinstance(model, Gpt2Decoder) else model).compile()
+    (model.model if isinstance(model, Decoder) else model).compile()
+    return model
+
+
+def with_liger(model: Any, family: str, fuses_head: bool) -> nn.Module:
+    """A copy with Liger's kernels. Its loss may be fused with the last Linear, which saves memory and costs time."""
+    model = copy.deepcopy(model)
+    patch = getattr(importlib.import_module("liger_kernel.transformers"), f"apply_liger_kernel_to_{family}")
+    # Liger also patches the library itself, so its copy must take those patches with it.
+    patched = [vars(sys.modules[type(model.model).__module__]), vars(nn.functional)]
+    stock = [dict(names) for names in patched]
+    patch(model=model.model, fused_linear_cross_entropy=fuses_head, cross_entropy=not fuses_head)
+    ligers = [dict(names) for names in patched]
+
+    def install(versions: list[dict[str, Any]], *_: object) -> None:
+        for names, version in zip(patched, versions, strict=True):
+            names.update(version)
+
+    install(stock)
+    model.register_forward_pre_hook(partial(install, ligers))
+    model.register_forward_hook(partial(install, stock))
     return model
 
 
@@ -77,10 +105,7 @@ def measure(name: str, with_compile: bool) -> list[dict[str, object]]:
     stock = workload.model
     with torch.no_grad():
         seed = torch.randn_like(stock(*workload.inputs), dtype=torch.float32)
-    wide = workload._replace(
-        inputs=[x.double() if x.is_floating_point() else x for x in workload.inputs], autocast=False
-    )
-    exact = joined(run_step(wide, copy.deepcopy(stock).double(), seed))
+    exact = in_float64(workload, seed)
     torch.cuda.empty_cache()
 
     converted = po.convert(copy.deepcopy(stock))
@@ -89,6 +114,9 @@ def measure(name: str, with_compile: bool) -> list[dict[str, object]]:
         "convert": partial(run_step, workload, converted, seed),
         "convert+override": partial(run_step, workload, converted, seed, overrides=True),
     }
+    if name in ("llama", "qwen3") and importlib.util.find_spec("liger_kernel"):
+        for label, fuses_head in [("liger", False), ("liger, fused head", True)]:
+            steps[label] = partial(run_step, workload, with_liger(stock, name, fuses_head), seed)
     if with_compile:
         steps["torch.compile"] = partial(run_step, workload, compiled(stock), seed)
         steps["convert+compile"] = partial(run_step, workload, compiled(converted), seed)

@@ -17,7 +17,8 @@ PEERS = (STOCK, "torch.compile", "liger", "cublaslt")
 PEER_SLACK = 20  # peers need only be solving the same problem
 FEW_ELEMENTS = 32
 
-Arguments = tuple[list[Tensor], Tensor | None]  # the inputs, and the output's gradient for a backward pass
+Seeds = list[Tensor] | None  # the outputs' gradients, for a backward pass
+Arguments = tuple[list[Tensor], Seeds]
 
 
 @dataclass
@@ -30,13 +31,14 @@ class Measurement:
     note: str = ""
 
 
-def run_pass(function: Function, inputs: list[Tensor], seed: Tensor | None) -> list[Tensor]:
-    """The output and, given its gradient, those of the inputs and parameters."""
-    if seed is None:
-        return [function(*inputs)]
-    output = function(*inputs)
+def run_pass(function: Function, inputs: list[Tensor], seeds: Seeds) -> list[Tensor]:
+    """The outputs and, given their gradients, those of the inputs and parameters."""
+    result = function(*inputs)
+    outputs = list(result) if isinstance(result, tuple) else [result]
+    if seeds is None:
+        return outputs
     parameters = list(function.parameters()) if isinstance(function, torch.nn.Module) else []
-    return [output.detach(), *torch.autograd.grad(output, inputs + parameters, seed)]
+    return [*map(Tensor.detach, outputs), *torch.autograd.grad(outputs, inputs + parameters, seeds)]
 
 
 def errors(results: list[Tensor], exact: list[Tensor]) -> list[float]:
@@ -46,10 +48,10 @@ def errors(results: list[Tensor], exact: list[Tensor]) -> list[float]:
     ]
 
 
-def in_float64(function: Function, inputs: list[Tensor], seed: Tensor | None) -> list[Tensor]:
+def in_float64(function: Function, inputs: list[Tensor], seeds: Seeds) -> list[Tensor]:
     wide = copy.deepcopy(function).double() if isinstance(function, torch.nn.Module) else function
     wide_inputs = [x.detach().double().requires_grad_(x.requires_grad) for x in inputs]
-    return run_pass(wide, wide_inputs, None if seed is None else seed.double())
+    return run_pass(wide, wide_inputs, seeds and [seed.double() for seed in seeds])
 
 
 class Judge:
@@ -66,7 +68,9 @@ class Judge:
 
     def pooled(self, run: Callable[..., list[Tensor]], function: Function) -> list[Tensor]:
         # The output's gradient is copied because Liger overwrites it.
-        runs = [run(function, inputs, None if seed is None else seed.clone()) for inputs, seed in self.sets]
+        runs = [
+            run(function, inputs, seeds and [seed.clone() for seed in seeds]) for inputs, seeds in self.sets
+        ]
         return [torch.stack(results) for results in zip(*runs, strict=True)]
 
     def worst_error(self, name: str, function: Function) -> float:
@@ -91,15 +95,15 @@ def measure(case: Case, pass_name: str, skipped: Collection[str]) -> Iterator[Me
     torch.manual_seed(0)
     contenders = case.make_contenders()
 
-    def make_set() -> tuple[list[Tensor], Tensor | None, int]:
+    def make_set() -> tuple[list[Tensor], Seeds, int]:
         inputs = [x.requires_grad_(backward) for x in case.make_inputs()]
         with torch.no_grad():
-            output = contenders[OURS](*inputs)
-        size = sum(x.nbytes for x in [*inputs, output]) * (2 if backward else 1)
-        return inputs, torch.randn_like(output) if backward else None, size
+            outputs = run_pass(contenders[OURS], inputs, None)
+        size = sum(x.nbytes for x in inputs + outputs) * (2 if backward else 1)
+        return inputs, list(map(torch.randn_like, outputs)) if backward else None, size
 
-    inputs, seed, size = make_set()
-    sets = [(inputs, seed), *(make_set()[:2] for _ in range(min(timing.sets_for(size), case.most_sets) - 1))]
+    inputs, seeds, size = make_set()
+    sets = [(inputs, seeds), *(make_set()[:2] for _ in range(min(timing.sets_for(size), case.most_sets) - 1))]
     with torch.set_grad_enabled(backward):
         judge = Judge(case, contenders[STOCK], sets)
         found, calls = [], {}

@@ -133,17 +133,15 @@ def _adopt(module: Module, stock: type, ours: type) -> None:
 def _swap(name: str, module: Module, skipped: set[int]) -> Change | None:
     label = type(module).__name__
     stock = next((stock for stock in _OURS if isinstance(module, stock)), None)
+    if _foreign.is_adopted(module) or (stock and isinstance(module, _OURS[stock])):
+        return None
     is_foreign = stock is None or not _reaches_forward(module, stock)
     if is_foreign and id(module) not in skipped and _foreign.adopt(module):
         return Change(name, "converted", label)
-    if _foreign.is_adopted(module):
-        return None
     if stock is None:
         reason = _reason_out_of_reach(module)
         reason = "was named by skip" if reason and id(module) in skipped else reason
         return Change(name, "skipped", f"{label} {reason}") if reason else None
-    if isinstance(module, _OURS[stock]):
-        return None
     if reason := "was named by skip" if id(module) in skipped else _reason_to_keep(module, stock):
         return Change(name, "skipped", f"{label} {reason}")
     if issubclass(stock, torch.nn.RNNBase):

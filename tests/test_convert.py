@@ -114,13 +114,13 @@ def test_modules_that_must_keep_their_class():
 
 def test_the_report_says_what_has_no_kernel(capsys):
     other = type("LlamaRMSNorm", (nn.Module,), {})()
-    model = nn.ModuleList([nn.LSTM(2, 2), nn.RNNCell(2, 2), nn.RMSNorm(2), other, nn.Dropout()])
+    model = nn.ModuleList([nn.LSTM(2, 2), nn.RNNCell(2, 2), nn.Softmin(2), other, nn.Dropout()])
     po.convert(model, report=print)
     assert capsys.readouterr().out.splitlines() == [
         "converted 0: LSTM",
         "converted 1: RNNCell",
-        "skipped 2: RMSNorm has no kernel",
-        "skipped 3: LlamaRMSNorm is not one of torch.nn's classes",
+        "skipped 2: Softmin has no kernel",
+        "skipped 3: LlamaRMSNorm does not compute what one of our kernels does",
     ]
 
 

@@ -33,7 +33,7 @@ def test_rms_norm_is_torchs(dtype, scale, device):
 
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize(
-    "dtypes", itertools.permutations([torch.float32, torch.bfloat16, torch.float16], 2), ids=str
+    "dtypes", list(itertools.permutations([torch.float32, torch.bfloat16, torch.float16], 2)), ids=str
 )
 def test_rms_norm_has_torchs_dtypes(dtypes, autocast, device):
     tensors = [randn(9, 32, dtype=dtypes[0], device=device), randn(32, dtype=dtypes[1], device=device)]
@@ -46,7 +46,7 @@ def test_rms_norm_has_torchs_dtypes(dtypes, autocast, device):
 
 
 @both_norms
-@pytest.mark.parametrize("order", itertools.permutations(range(4)), ids=str)
+@pytest.mark.parametrize("order", list(itertools.permutations(range(4))), ids=str)
 @pytest.mark.parametrize(("dim", "count"), [(0, 1), (1, 1), (-3, 2), (-1, 1)])
 def test_any_axes_of_any_permutation(name, order, dim, count, device):
     x = randn(3, 4, 10, 12, device=device).permute(order)

@@ -39,7 +39,10 @@ def test_each_has_a_test():
 def test_no_other_python_file_uses_private_api():
     """A name is ours if the package defines it. Operators have stable schemas, whatever their names."""
     package = ROOT / "paddle_ops"
-    files = {path: path.read_text() for path in [*package.glob("*.py"), *package.glob("nn/*.py")]}
+    files = {
+        path: path.read_text()
+        for path in [*package.glob("*.py"), *package.glob("nn/*.py"), *package.glob("_foreign/*.py")]
+    }
     text = "".join(source for path, source in files.items() if path != PYTHON_FILE)
     ours = set(re.findall(r"(?:def |class |^ *|self\.)(_\w+)(?:\(|:| =)", text, re.M))
     ours |= {path.stem for path in files} | set(re.findall(r"def (_\w+)\(self", files.pop(PYTHON_FILE)))
@@ -130,6 +133,11 @@ def test_weight_and_bias():
     linear = torch.nn.Linear(2, 3, bias=False)
     weight, bias = internals.weight_and_bias(linear, torch.nn.Linear)
     assert weight is linear.weight and bias is None
+
+
+def test_is_autocast_operator():
+    assert all(map(internals.is_autocast_operator, ["layer_norm", "pow", "rsqrt"]))
+    assert not any(map(internals.is_autocast_operator, ["mul", "mean", "get"]))
 
 
 def test_children_of():

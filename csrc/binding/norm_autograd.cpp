@@ -55,14 +55,14 @@ NormResults norm_below_autograd(const Tensor& input, const MaybeTensor& residual
 
 // Rounding has no part in the gradients.
 void save_form(AutogradContext* context, const NormForm& form, at::ScalarType parameter_dtype) {
-  context->saved_data["options"] =
-      std::tuple(form.eps, form.axis, form.inner_axes, form.centres, parameter_dtype);
+  context->saved_data["form"] = std::tuple(form.eps, form.axis, form.inner_axes, form.centres);
+  context->saved_data["dtype"] = parameter_dtype;
 }
 
 std::pair<NormForm, at::ScalarType> saved_form(AutogradContext* context) {
-  const auto [eps, axis, inner_axes, centres, parameter_dtype] =
-      context->saved_data["options"].to<std::tuple<double, int64_t, int64_t, bool, at::ScalarType>>();
-  return {{eps, axis, inner_axes, centres}, parameter_dtype};
+  const auto [eps, axis, inner_axes, centres] =
+      context->saved_data["form"].to<std::tuple<double, int64_t, int64_t, bool>>();
+  return {{eps, axis, inner_axes, centres}, context->saved_data["dtype"].toScalarType()};
 }
 
 variable_list reference_backward(const variable_list& tensors, const NormForm& form,

@@ -4,10 +4,11 @@
 // starts in the cache. With too few columns to fill the card the axis is cut into slices, whose summaries
 // meet in global memory: across a cluster's barrier, or between two runs of the kernel.
 //
-// A Pass names its Params and its kWork. Its `Thread<Slice>` is built from the params and a slice, and holds
-// one chunk after `load(slice)`. One that reduces names a Summary with `empty` and `merged`, takes a chunk in
-// by `add(slice, summaries)`, and is then given the totals by `finish(slice, totals)`. One that writes has
-// `store(slice)`. Every thread of the block makes every call.
+// A Pass names its Params, its kWork, and the kBytes that it reads for an element. Its `Thread<Slice>` is
+// built from the params and a slice, and holds one chunk after `load(slice)`. One that reduces names a
+// Summary with `empty` and `merged`, takes a chunk in by `add(slice, summaries)`, and is then given the
+// totals by `finish(slice, totals)`. One that writes has `store(slice)`. Every thread of the block makes
+// every call.
 #pragma once
 
 #include <climits>
@@ -72,11 +73,15 @@ class ColumnSlice {
   __device__ Steps<T> load(const void* tensor, Accumulator<T> fill) const {
     Steps<T> steps;
 #pragma unroll
-    for (int step = 0; step < kDepth; ++step) {
-      steps[step] = Pack<T, kWidth>::filled(narrow<T>(fill));
-      if (holds(step)) steps[step] = load_pack<kWidth>(static_cast<const T*>(tensor) + offset(step));
-    }
+    for (int step = 0; step < kDepth; ++step) steps[step] = load<T>(tensor, step, fill);
     return steps;
+  }
+
+  template <class T>
+  __device__ Pack<T, kWidth> load(const void* tensor, int step, Accumulator<T> fill) const {
+    auto pack = Pack<T, kWidth>::filled(narrow<T>(fill));
+    if (holds(step)) pack = load_pack<kWidth>(static_cast<const T*>(tensor) + offset(step));
+    return pack;
   }
 
   template <class T>
@@ -138,10 +143,18 @@ __device__ void merge_along(Summaries& own, const Slice& slice) {
   own = staged[slice.x];
 }
 
+// The compiler fills whatever registers it may. An SM's loads flow only if several blocks are at different
+// stages.
+// Many steps of single elements need the registers for their addresses.
+template <class Pass, class Slice, int kHeldBytes = Slice::kDepth * Slice::kWidth * Pass::kBytes>
+constexpr int kColumnBlocksPerSm = Slice::kDepth == column_depth(1) || kHeldBytes > 128 ? 2
+                                   : kHeldBytes > 64                                    ? 3
+                                                                                        : 4;
+
 enum class ColumnLaunch { Only, First, Second };
 
 template <class Pass, class Slice, class Summaries = std::array<typename Pass::Summary, Slice::kWidth>>
-__global__ void __launch_bounds__(kColumnThreads, 2)
+__global__ void __launch_bounds__(kColumnThreads, kColumnBlocksPerSm<Pass, Slice>)
     columns(PADDLE_OPS_GRID_CONSTANT typename Pass::Params params, PADDLE_OPS_GRID_CONSTANT ColumnPlan plan,
             ColumnLaunch turn, Summaries* of_slices) {
   constexpr bool kWrites = Pass::kWork == ColumnWork::Both;
@@ -181,7 +194,7 @@ __global__ void __launch_bounds__(kColumnThreads, 2)
 }
 
 template <class Pass, class Slice>
-__global__ void __launch_bounds__(kColumnThreads, 2)
+__global__ void __launch_bounds__(kColumnThreads, kColumnBlocksPerSm<Pass, Slice>)
     write_columns(PADDLE_OPS_GRID_CONSTANT typename Pass::Params params,
                   PADDLE_OPS_GRID_CONSTANT ColumnPlan plan) {
   Slice slice(plan);

@@ -91,12 +91,15 @@ struct GateGradient {
   template <int kWidth>
   __device__ void store(int64_t at, const std::array<Pack<T, kWidth>, 3>& loaded) const {
     const auto grad = widen(loaded[0]), sums = widen(loaded[1]), gate = activate(params.activation, sums);
-    auto grad_gate = widen(loaded[2]), grad_up = gate;
-    for (int e = 0; e < kWidth; ++e) grad_gate[e] *= grad[e], grad_up[e] *= grad[e];
+    auto grad_gate = widen(loaded[2]), grad_up = gate, saved = gate;
+#pragma unroll
+    for (int e = 0; e < kWidth; ++e) {
+      grad_gate[e] *= grad[e], grad_up[e] *= grad[e];
+      if (slope_needs_input(params.activation)) saved[e] = sums[e];
+    }
     store_values(static_cast<T*>(params.grad_up_sums) + at, grad_up);
-    store_values(
-        static_cast<T*>(params.grad_preactivation) + at,
-        through_activation(params.activation, grad_gate, slope_needs_input(params.activation) ? sums : gate));
+    store_values(static_cast<T*>(params.grad_preactivation) + at,
+                 through_activation(params.activation, grad_gate, saved));
   }
 };
 

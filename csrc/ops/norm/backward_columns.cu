@@ -18,6 +18,7 @@ struct Backward {
   using Params = KernelParams;
   using Summary = GradientSums<Real>;
   static constexpr ColumnWork kWork = ColumnWork::Both;
+  static constexpr int kBytes = sizeof(In) + sizeof(Out);
 
   template <class Slice>
   class Thread {

@@ -12,6 +12,7 @@ struct Forward {
   using Params = ForwardParams;
   using Summary = Moments<Real>;
   static constexpr ColumnWork kWork = ColumnWork::Both;
+  static constexpr int kBytes = sizeof(In);
 
   template <class Slice>
   class Thread {

@@ -11,6 +11,7 @@ struct Forward {
   using Params = ForwardParams;
   using Summary = Normalizer<Accumulator<In>>;
   static constexpr ColumnWork kWork = ColumnWork::Both;
+  static constexpr int kBytes = sizeof(In);
 
   template <class Slice>
   class Thread {
@@ -59,6 +60,7 @@ struct Backward {
   using Params = BackwardParams;
   using Summary = GradientSum<Accumulator<In>>;
   static constexpr ColumnWork kWork = ColumnWork::Both;
+  static constexpr int kBytes = 2 * sizeof(Out);
 
   template <class Slice>
   class Thread {

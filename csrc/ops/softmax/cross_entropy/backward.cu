@@ -71,6 +71,7 @@ struct OverColumns {
   using Real = Accumulator<In>;
   using Params = BackwardParams;
   static constexpr ColumnWork kWork = ColumnWork::Writes;
+  static constexpr int kBytes = sizeof(In);
 
   template <class Slice>
   class Thread {

@@ -119,11 +119,15 @@ struct OverRows {
       slice.for_each([&](int part, int e) { logits[part * Slice::kWidth + e] = widen(x[part])[e]; });
       scores.add(logits);
       if (params_.problem.smoothing == 0) return;
-#pragma unroll
+      // Read again from the cache, in a real loop: held in registers, the logits would crowd the usual call.
+#pragma unroll 1
       for (int part = 0; part < Slice::kParts; ++part) {
+        const auto again = widen(slice.load(input(params_), part, 0));
         const auto weights = slice.load_columns(static_cast<const Real*>(params_.weight), part, 1);
-        for (int e = 0; e < Slice::width(part); ++e) {
-          if (slice.holds(part, e)) scores.smooth(logits[part * Slice::kWidth + e], weights.get(e));
+#pragma unroll
+        for (int e = 0; e < Slice::kWidth; ++e) {
+          if (e < Slice::width(part) && slice.holds(part, e % Slice::kEdges))
+            scores.smooth(again[e], weights.get(e));
         }
       }
     }
@@ -152,6 +156,7 @@ struct OverColumns {
   using Params = KernelParams;
   using Summary = Scores<Real>;
   static constexpr ColumnWork kWork = ColumnWork::Reduces;
+  static constexpr int kBytes = sizeof(In);
 
   template <class Slice>
   class Thread {
@@ -159,7 +164,7 @@ struct OverColumns {
     using Summaries = std::array<Summary, Slice::kWidth>;
 
     __device__ Thread(const Params& params, const Slice& slice) : params_(params) {
-      if (slice.leads_columns()) targets_ = load_pack<Slice::kWidth>(params.target + slice.column);
+      if (slice.leads_columns()) prefetch_to_l2(params.target + slice.column);
     }
 
     __device__ void load(const Slice& slice) { x_ = slice.template load<In>(params_.input, -INFINITY); }
@@ -167,17 +172,19 @@ struct OverColumns {
     __device__ void add(const Slice& slice, Summaries& scores) const {
       for (int e = 0; e < Slice::kWidth; ++e) scores[e].add(column_of(x_, e));
       if (params_.problem.smoothing == 0) return;
-#pragma unroll
-      for (int step = 0; step < Slice::kDepth; ++step) {
+#pragma unroll 1
+      for (int step = 0; step < Slice::kDepth && slice.holds(step); ++step) {  // as for rows
+        const auto again = widen(slice.template load<In>(params_.input, step, 0));
         const Real weight = slice.template load_position<Real>(params_.weight, step, 1).get(0);
-        for (int e = 0; e < Slice::kWidth && slice.holds(step); ++e)
-          scores[e].smooth(widen(x_[step])[e], weight);
+        for (int e = 0; e < Slice::kWidth; ++e) scores[e].smooth(again[e], weight);
       }
     }
 
     __device__ void finish(const Slice& slice, const Summaries& scores) const {
       Losses<In> losses(params_);
       if (slice.leads_columns()) {
+        const auto targets = load_pack<Slice::kWidth>(params_.target + slice.column);
+        const auto label = [&](int e) { return Label<Real>{targets.get(e)}; };
         // All loads come before the first store, which they could not pass.
         Real weights[Slice::kWidth];
         In logits[Slice::kWidth];
@@ -195,10 +202,7 @@ struct OverColumns {
     }
 
    private:
-    __device__ Label<Real> label(int e) const { return {targets_.get(e)}; }
-
     const Params& params_;
-    Pack<int64_t, Slice::kWidth> targets_{};
     typename Slice::Steps<In> x_;
   };
 };

@@ -1,0 +1,36 @@
+"""layer_norm over dim 1, contiguous in and out."""
+
+import math
+
+import torch
+from torch import Tensor, bfloat16, float16, float32
+
+import paddle_ops as po
+from benchmarks.case import Case, Function, compiled, dtype_name, randn, row_passes
+
+
+def stock(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return (
+        torch.nn.functional.layer_norm(x.movedim(1, -1), weight.shape, weight, bias)
+        .movedim(-1, 1)
+        .contiguous()
+    )
+
+
+def case(shape: tuple[int, ...], dtype: torch.dtype) -> Case:
+    def contenders() -> dict[str, Function]:
+        return {
+            "paddle_ops": lambda x, w, b: po.layer_norm(x, w.shape, w, b, dim=1),
+            "torch": stock,
+            "torch.compile": compiled(stock),
+        }
+
+    return Case(
+        f"{'x'.join(map(str, shape))},{dtype_name(dtype)}",
+        lambda: [randn(*each, dtype=dtype) for each in (shape, shape[1:2], shape[1:2])],
+        contenders,
+        row_passes(math.prod(shape) * dtype.itemsize),
+    )
+
+
+CASES = [case((64, 96, 56, 56), bfloat16), case((8, 256, 64, 64), float32), case((16, 512, 1500), float16)]
