@@ -62,7 +62,7 @@ def compiled(model: nn.Module) -> nn.Module:
 
 
 def with_liger(model: Any, family: str, fuses_head: bool) -> nn.Module:
-    """A copy with Liger's kernels. Its loss may be fused with the last Linear, which saves memory and costs time."""
+    """A copy with Liger's kernels. Fusing the last Linear into the loss saves memory, and costs time."""
     model = copy.deepcopy(model)
     patch = getattr(importlib.import_module("liger_kernel.transformers"), f"apply_liger_kernel_to_{family}")
     # Liger also patches the library itself, so its copy must take those patches with it.

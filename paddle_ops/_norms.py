@@ -50,7 +50,7 @@ def add_layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> tuple[Tensor, Tensor]:
-    """Returns `layer_norm(input + residual, ...)` and that sum, in one pass if the two have one shape and dtype."""
+    """Returns `layer_norm(input + residual, ...)` and that sum: in one pass, if shapes and dtypes agree."""
     ours = operators(input, residual, weight, bias)
     return (_stock if ours is None else ours).add_layer_norm(
         input, residual, _as_sizes(normalized_shape), weight, bias, eps

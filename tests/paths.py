@@ -311,8 +311,8 @@ def layer_norm_paths(
         )
 
 
-def add_norm_paths(dtype, row_counts=ROW_COUNTS, most_elements=MOST_ELEMENTS):
-    """The same kernels, which the two norms share. Each type takes one of them."""
+def add_norm_paths(dtype, row_counts=ROW_COUNTS, most_elements=1 << 20):
+    """On layer_norm's kernels, so the longest rows add nothing. Each type takes one of the two norms."""
     centres = dtype.itemsize > 2
     for card, (rows, width) in itertools.product(CARDS[:2], matrices(row_counts, most_elements)):
         both = (

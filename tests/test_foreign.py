@@ -322,11 +322,12 @@ def test_a_language_model_trains_as_the_stock_one(family, checkpoints, device):
     )
 
 
+# From Jane Austen's Pride and Prejudice.
 TEXT = (
-    "It is a truth universally acknowledged, that a single man in possession of a good fortune, must be in want of a "
-    "wife. However little known the feelings or views of such a man may be on his first entering a neighbourhood, this "
-    "truth is so well fixed in the minds of the surrounding families."
-)  # Jane Austen, Pride and Prejudice
+    "It is a truth universally acknowledged, that a single man in possession of a good fortune, must be in "
+    "want of a wife. However little known the feelings or views of such a man may be on his first entering a "
+    "neighbourhood, this truth is so well fixed in the minds of the surrounding families."
+)
 
 
 def test_a_pretrained_language_model_has_its_own_loss_on_real_text(device):

@@ -110,7 +110,7 @@ def paths_with(rows):
     return itertools.chain(
         softmax_paths(dtype, **limits),
         layer_norm_paths(dtype, **limits),
-        add_norm_paths(dtype, **limits),
+        add_norm_paths(dtype, [rows], 1 << 23),
         channel_norm_paths(dtype, **limits),
         cross_entropy_paths(dtype, **limits),
         fc_paths(torch.bfloat16, fc_sizes),

@@ -1,7 +1,8 @@
 """Other libraries' modules that compute what a kernel does. Pickles name `rebuild` here, so it must not move.
 
-They are known by their structure, and confirmed by running their own `forward` on a small probe. Such a module gets a
-subclass that follows a recipe in plain eager calls, and its own `forward` in all others. No library is imported.
+They are known by their structure, and confirmed by running their own `forward` on a small probe. Such a
+module gets a subclass that follows a recipe in plain eager calls, and its own `forward` in all others. No
+library is imported.
 """
 
 import functools
@@ -45,7 +46,7 @@ def revert(module: Module) -> None:
         vars(module).pop(RECIPE, None)
 
 
-def rebuild(original: type[Module]) -> Module:
+def rebuild(original: type) -> Module:
     subclass = _subclass_of(original)
     return subclass.__new__(subclass)
 
@@ -56,7 +57,8 @@ def _is_free(module: Module) -> bool:
 
 def _follow(module: Module, recipe: Recipe | None) -> bool:
     if recipe is not None:
-        change_class(module, _subclass_of(class_of(module)))
+        original: type = class_of(module)
+        change_class(module, _subclass_of(original))
         vars(module)[RECIPE] = recipe
     return recipe is not None
 
@@ -77,7 +79,7 @@ def _run(original: type[Module], module: Module, arguments: tuple[Any, ...], key
 
 
 @functools.cache
-def _subclass_of(original: type[Module]) -> type[Module]:
+def _subclass_of(original: Any) -> type[Module]:
     run = _run
 
     def forward(module: Module, /, *arguments: Any, **keywords: Any) -> Any:

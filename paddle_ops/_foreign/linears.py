@@ -1,4 +1,4 @@
-"""`Conv1D`, which is a Linear with a `[K, N]` weight, and blocks that apply an activation or a gate to a Linear."""
+"""`Conv1D`, which is a Linear with a `[K, N]` weight, and blocks that activate or gate a Linear."""
 
 import itertools
 from collections.abc import Callable, Collection
@@ -81,17 +81,12 @@ class _One:
     __rmul__ = __mul__
 
 
-def _settings(activation: object) -> object:
+def _settings(activation: Any) -> list[object]:
     """Enough to tell that an activation was reconfigured, as `nn.GELU` can be."""
-    is_module = isinstance(activation, Module)
-    return (
-        [
-            type(activation).forward,
-            *(value for name, value in vars(activation).items() if name[0] != "_" and name != "training"),
-        ]
-        if is_module
-        else None
-    )  # type: ignore[attr-defined]
+    if not isinstance(activation, Module):
+        return []
+    options = (value for name, value in vars(activation).items() if name[0] != "_" and name != "training")
+    return [type(activation).forward, *options]
 
 
 @dataclass(frozen=True)
@@ -129,7 +124,8 @@ class _Mlp(Recipe):
             for each in linears
         ):
             return None
-        fused = partial(_gate if is_gated else _project, *linears, self.activation)
+        apply: Callable[..., Tensor] = _gate if is_gated else _project
+        fused = partial(apply, *linears, self.activation)
         return self.forward(stand_in(module, type(module), self.replacements(fused)), input)
 
 
@@ -174,7 +170,7 @@ def _name_activation(function: Any) -> str | None:
 
 
 class _Dummy:
-    """In place of a child: a cheap function that commutes with no other, and has the child's sizes if that is linear."""
+    """In place of a child: a cheap function that commutes with no other, and has a Linear's sizes."""
 
     def __init__(self, child: Any) -> None:
         self._child, self._offset = child, torch.rand((), dtype=float32)

@@ -21,6 +21,7 @@ _RANKS = (2, 3, 4, 5)
 _WIDTH_WITHOUT_PARAMETERS = 24
 # Of a value's size. A formula in 16 bits throughout rounds several times.
 _TOLERANCES = {float32: 2e-5, float16: 8e-3, bfloat16: 6e-2}
+_GRADIENT_TOLERANCE = 1e-3
 
 
 class _Layout(NamedTuple):
@@ -161,8 +162,8 @@ class _Probe:
             if own.stride() != ours.stride() or not is_close(ours, own, _TOLERANCES[float32]):
                 return False
             seed = torch.randn_like(own)
-            grads = (torch.autograd.grad(output, leaves, seed) for output in (ours, own))
-            if not all(is_close(*pair, 50 * _TOLERANCES[float32]) for pair in zip(*grads, strict=True)):
+            got, want = (torch.autograd.grad(output, leaves, seed) for output in (ours, own))
+            if not all(is_close(a, b, _GRADIENT_TOLERANCE) for a, b in zip(got, want, strict=True)):
                 return False
         return True
 
@@ -194,7 +195,7 @@ class _Probe:
 
 
 class _AsUnderAutocast(TorchFunctionMode):
-    """Does on the CPU what autocast does on a GPU. Each of its operators that a norm might call runs in float32."""
+    """Does on the CPU what autocast does on a GPU, where all that it casts in a norm runs in float32."""
 
     @classmethod
     @contextlib.contextmanager

@@ -15,7 +15,8 @@ from paddle_ops._extension import extension
 from paddle_ops._routing import kernels
 from paddle_ops.nn._subclasses import class_of
 
-_Parameters, _Result = ParamSpec("_Parameters"), TypeVar("_Result")
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
 
 RECIPE = "_paddle_ops_recipe"  # the attribute of a module that holds its own
 
@@ -49,7 +50,7 @@ def stand_in(module: Module, kind: type[Module], attributes: dict[str, Any]) -> 
 
 
 def call(module: Module, attributes: dict[str, Any], input: Tensor) -> Tensor:
-    """Its own `forward` on a stand-in, with the same random numbers each time. It must change no attribute."""
+    """Its own `forward` on a stand-in, with the same random numbers each time. It must set no attribute."""
     containers = {
         name: value.copy() for name, value in vars(module).items() if type(value) in (dict, list, set)
     }
