@@ -21,10 +21,9 @@ def layer_norm(
     With `dim`, the normalised axes start there, and need not be the last. The result then has the strides of
     a contiguous or channels-last input.
     """
+    sizes = (normalized_shape,) if isinstance(normalized_shape, int) else normalized_shape
     ours = operators(input, weight, bias)
-    return (_stock if ours is None else ours).layer_norm(
-        input, _as_sizes(normalized_shape), weight, bias, eps, dim
-    )
+    return (_stock if ours is None else ours).layer_norm(input, sizes, weight, bias, eps, dim)
 
 
 @_stock.scripted_as(_stock.rms_norm)
@@ -37,8 +36,9 @@ def rms_norm(
     dim: int | None = None,
 ) -> Tensor:
     """`torch.nn.functional.rms_norm`, with the `dim` of `layer_norm`."""
+    sizes = (normalized_shape,) if isinstance(normalized_shape, int) else normalized_shape
     ours = operators(input, weight)
-    return (_stock if ours is None else ours).rms_norm(input, _as_sizes(normalized_shape), weight, eps, dim)
+    return (_stock if ours is None else ours).rms_norm(input, sizes, weight, eps, dim)
 
 
 @_stock.scripted_as(_stock.add_layer_norm)
@@ -51,10 +51,9 @@ def add_layer_norm(
     eps: float = 1e-5,
 ) -> tuple[Tensor, Tensor]:
     """Returns `layer_norm(input + residual, ...)` and that sum: in one pass, if shapes and dtypes agree."""
+    sizes = (normalized_shape,) if isinstance(normalized_shape, int) else normalized_shape
     ours = operators(input, residual, weight, bias)
-    return (_stock if ours is None else ours).add_layer_norm(
-        input, residual, _as_sizes(normalized_shape), weight, bias, eps
-    )
+    return (_stock if ours is None else ours).add_layer_norm(input, residual, sizes, weight, bias, eps)
 
 
 @_stock.scripted_as(_stock.add_rms_norm)
@@ -66,14 +65,9 @@ def add_rms_norm(
     eps: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """As `add_layer_norm`, with `rms_norm`."""
+    sizes = (normalized_shape,) if isinstance(normalized_shape, int) else normalized_shape
     ours = operators(input, residual, weight)
-    return (_stock if ours is None else ours).add_rms_norm(
-        input, residual, _as_sizes(normalized_shape), weight, eps
-    )
-
-
-def _as_sizes(shape: int | Sequence[int]) -> Sequence[int]:
-    return (shape,) if isinstance(shape, int) else shape
+    return (_stock if ours is None else ours).add_rms_norm(input, residual, sizes, weight, eps)
 
 
 def layer_norm_forward(

@@ -6,6 +6,12 @@ def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, instead of skipping, without a GPU")
 
 
+def pytest_configure(config):
+    # Workers that each spin on every core take ten times as long over large tensors.
+    if hasattr(config, "workerinput"):
+        torch.set_num_threads(1)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():

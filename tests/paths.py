@@ -330,9 +330,9 @@ def channel_norm_paths(
     for card, shape in itertools.product(CARDS[:2], column_shapes(row_counts, most_elements)):
         plan = plans.layer_norm(card.limits(), *shape[:2], dtype, False, inner=shape[2])
         strategy, kernel = column_traits(plan)
-        strategy += "_chunks" * (plan["slice_length"] > plan["along"] * plan["depth"]) + "_tall" * (
-            plan["tiles"] > 1024
-        )
+        strategy += "_chunks" * (plan["slice_length"] > plan["along"] * plan["depth"])
+        # In float16 the bias's gradient would overflow there.
+        strategy += "_tall" * (plan["tiles"] > 1024 and dtype != torch.float16)
         shapes, options = [shape, shape[1:2], shape[1:2]], {"dim": 1, "widens": widens}
         yield Path("channel_norm", shapes, dtype, [strategy], [kernel], options, parameter_dtype, card)
 

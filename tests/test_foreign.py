@@ -1,6 +1,7 @@
 """`convert` on other libraries' modules: each keeps its own result, and what differs is left alone."""
 
 import copy
+import importlib
 import pickle
 
 import pytest
@@ -11,12 +12,16 @@ from torch.nn import functional
 
 import paddle_ops as po
 
-transformers, timm, torchvision = map(pytest.importorskip, ("transformers", "timm", "torchvision"))
+transformers = pytest.importorskip("transformers")
 WIDTH, SEQUENCE, IMAGE = 32, (2, 5, 32), (2, 32, 3, 5)
 
 
+def timm():
+    return pytest.importorskip("timm.layers")
+
+
 def library(model, name, *arguments, **options):
-    module = __import__(f"transformers.models.{model}.modeling_{model}", fromlist=[name])
+    module = importlib.import_module(f"transformers.models.{model}.modeling_{model}")
     return getattr(module, name)(*arguments, **options)
 
 
@@ -32,11 +37,11 @@ NORMS = {
     "t5": (lambda: library("t5", "T5LayerNorm", WIDTH), SEQUENCE),
     "cohere": (lambda: library("cohere", "CohereLayerNorm", WIDTH), SEQUENCE),
     "vitdet": (lambda: library("vitdet", "VitDetLayerNorm", WIDTH), IMAGE),
-    "timm": (lambda: timm.layers.LayerNorm(WIDTH), SEQUENCE),
-    "timm_2d": (lambda: timm.layers.LayerNorm2d(WIDTH), IMAGE),
-    "timm_rms": (lambda: timm.layers.RmsNorm(WIDTH), SEQUENCE),
-    "timm_rms_2d": (lambda: timm.layers.RmsNorm2d(WIDTH), IMAGE),
-    "torchvision_2d": (lambda: torchvision.models.convnext.LayerNorm2d(WIDTH), IMAGE),
+    "timm": (lambda: timm().LayerNorm(WIDTH), SEQUENCE),
+    "timm_2d": (lambda: timm().LayerNorm2d(WIDTH), IMAGE),
+    "timm_rms": (lambda: timm().RmsNorm(WIDTH), SEQUENCE),
+    "timm_rms_2d": (lambda: timm().RmsNorm2d(WIDTH), IMAGE),
+    "torchvision_2d": (lambda: pytest.importorskip("torchvision.models.convnext").LayerNorm2d(WIDTH), IMAGE),
 }
 LINEARS = {
     "conv1d": (lambda: transformers.Conv1D(WIDTH, WIDTH), SEQUENCE),
@@ -50,8 +55,8 @@ LINEARS = {
         ),
         SEQUENCE,
     ),
-    "timm_mlp": (lambda: timm.layers.Mlp(WIDTH, 48, drop=0.1), SEQUENCE),
-    "timm_swiglu": (lambda: timm.layers.SwiGLU(WIDTH, 48, norm_layer=nn.LayerNorm), SEQUENCE),
+    "timm_mlp": (lambda: timm().Mlp(WIDTH, 48, drop=0.1), SEQUENCE),
+    "timm_swiglu": (lambda: timm().SwiGLU(WIDTH, 48, norm_layer=nn.LayerNorm), SEQUENCE),
 }
 MODULES = NORMS | LINEARS
 every_module = pytest.mark.parametrize("name", MODULES)
@@ -281,8 +286,8 @@ def test_fuse_and_skip_are_obeyed():
         {"fuse": False},
         *({"skip": lambda name, _, own=own: name == own} for own in ("", "fc1", "act")),
     ):
-        assert type(po.convert(timm.layers.Mlp(WIDTH), **options)) is timm.layers.Mlp
-    assert type(po.convert(timm.layers.LayerNorm2d(WIDTH), skip=lambda *_: True)) is timm.layers.LayerNorm2d
+        assert type(po.convert(timm().Mlp(WIDTH), **options)) is timm().Mlp
+    assert type(po.convert(timm().LayerNorm2d(WIDTH), skip=lambda *_: True)) is timm().LayerNorm2d
 
 
 FAMILIES = {

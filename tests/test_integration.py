@@ -63,7 +63,10 @@ OPS = {
     "add_rms_norm": (lambda x, r, w: po.add_rms_norm(x, r, 5, w), [(3, 5), (3, 5), (5,)]),
     "weighted_cross_entropy": (weighted_loss, [(2, 3, 4)]),
     "cross_entropy": (row_losses, [(3, 5)]),
-    "gated_linear": (po.gated_linear, [(2, 3, 8), (5, 8), (5, 8), (5,), (5,)]),
+    "gated_linear": (
+        lambda x, *others: po.gated_linear(x / 4, *others),
+        [(2, 3, 8), (5, 8), (5, 8), (5,), (5,)],
+    ),
     "gated_tanh": (lambda *args: po.gated_linear(*args, activation="tanh"), [(20, 4), (5, 4), (5, 4)]),
     "linear": (lambda *args: po.linear(*args, "gelu"), [(2, 3, 4), (5, 4), (5,)]),
     "linear_silu": (lambda x, w: po.linear(x, w, None, "silu"), [(9, 4), (5, 4)]),
@@ -238,9 +241,8 @@ def test_every_op_under_reduce_overhead_with_dynamic_shapes():
 @every_op
 def test_cuda_tensors_run_our_kernels(name):
     fn, tensors = make(name, "cuda")
-    family = (
-        next(word for word in ("cast", "softmax", "layer_norm", "gru", "lstm", "") if word in name) or "fc"
-    )
+    words = ("cast", "softmax", "cross_entropy", "norm", "gru", "lstm")
+    family = next((word for word in words if word in name), "fc").replace("norm", "layer_norm")
     assert any(kernel.startswith(family) for kernel in kernels(outputs_and_gradients, fn, tensors))
     with torch.inference_mode():
         assert kernels(fn, *tensors)

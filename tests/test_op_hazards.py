@@ -166,13 +166,9 @@ def test_a_target_outside_the_classes_makes_only_its_row_nan(path, beyond):
 @pytest.mark.parametrize("activation", formulas.ACTIVATIONS)
 def test_each_gate_with_one_bias(path, activation):
     x, gate, up, _, bias = path.make_inputs()
-    oracle = path.oracle([x, gate, up, None, bias], activation=activation)
-    oracle.check(functools.partial(path.ours, activation=activation))
-    with torch.no_grad():
-        assert torch.equal(
-            path.ours(*oracle.inputs, activation=activation),
-            outputs_and_gradients(functools.partial(path.ours, activation=activation), oracle.inputs)[0][0],
-        )
+    tensors, fn = [x, gate, up, None, bias], functools.partial(path.ours, activation=activation)
+    path.oracle(tensors, activation=activation).check(fn)
+    assert torch.equal(fn(*tensors), outputs_and_gradients(fn, tensors)[0][0]), "keeping the sums changed it"
 
 
 @over(paths_of("fc"))

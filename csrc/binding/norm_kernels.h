@@ -68,7 +68,9 @@ inline NormResults norm_kernel(const Tensor& input, const MaybeTensor& residual,
                                const MaybeTensor& bias, const NormForm& form, at::ScalarType dtype,
                                bool statistics) {
   const auto statistic = [&] {
-    return allocate_if(statistics, input, form.statistic_sizes(input), at::toOpMathType(dtype));
+    const at::ScalarType real = at::toOpMathType(dtype);
+    return statistics ? allocate(input, form.statistic_sizes(input), real)
+                      : allocate_if(false, input, {}, real);
   };
   Tensor output = allocate(input, input.sym_sizes(), dtype), mean = statistic(), variance = statistic();
   Tensor sum = present(residual) ? allocate(input, input.sym_sizes(), input.scalar_type()) : Tensor();

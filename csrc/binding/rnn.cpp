@@ -206,11 +206,14 @@ variable_list rnn_layers(std::string_view mode, const Tensor& input, const Maybe
   for (int64_t i = 0; i < count; ++i)
     (has_projections && i % (each + 1) == each ? projections : parameters).push_back(given[i]);
 
-  const auto [output, h_n, c_n] =
+  auto [output, h_n, c_n] =
       run_checked(check, {input, hx, cx, {}, lengths, resets, batch_sizes, {}, batch, options},
                   std::move(parameters), std::move(projections));
-  if (options.is_lstm()) return {output, h_n, c_n};
-  return {output, h_n};
+  // A braced list would copy each tensor twice.
+  variable_list results(options.is_lstm() ? 3 : 2);
+  results[0] = std::move(output), results[1] = std::move(h_n);
+  if (options.is_lstm()) results[2] = std::move(c_n);
+  return results;
 }
 
 variable_list rnn_cell(std::string_view mode, const Tensor& input, const MaybeTensor& hx,
@@ -223,8 +226,14 @@ variable_list rnn_cell(std::string_view mode, const Tensor& input, const MaybeTe
                                        mode);
   const Checks check{std::array{"GRUCell", "LSTMCell", "RNNCell"}[options.kind]};
   check.rank("input", input, 2);
+  const auto as_one_step = [&] {
+    // A view that autograd need not know of takes half the time.
+    std::optional<at::AutoDispatchBelowADInplaceOrView> guard;
+    if (!at::GradMode::is_enabled() && suits_kernels(input)) guard.emplace();
+    return input.unsqueeze(0);
+  };
   const RnnResults results =
-      run_checked(check, {.input = input.unsqueeze(0), .hx = hx, .cx = cx, .options = options},
+      run_checked(check, {.input = as_one_step(), .hx = hx, .cx = cx, .options = options},
                   list_parameters(weight_ih, weight_hh, bias_ih, bias_hh), {});
   if (options.is_lstm()) return {results.h_n, results.c_n};
   return {results.h_n};

@@ -19,19 +19,22 @@ ColumnPlan plan_columns(const ColumnShape& tensor, int element_bytes, ColumnWork
   const int resident_blocks = device.sm_count * kBlocksPerSm;
 
   // At least a cache line across, then as many threads along the axis as it can use. A pass that never comes
-  // back to a column needs only enough of those to fill the card a few times.
+  // back to a column needs only enough of those to fill the card a few times: with 19 classes, more made
+  // cross-entropy 20% slower.
+  constexpr int64_t kWaves = 4;
   const int64_t line = std::clamp(kLineBytes / (width * element_bytes), 1, kWarpSize);
   const int least_across = std::min(line, next_power_of_two(inner_packs));
   int64_t useful = ceil_div(tensor.length, depth);
   if (work != ColumnWork::Both)
-    useful = std::min(useful, ceil_div(int64_t(4) * resident_blocks * kColumnThreads, packs));
+    useful = std::min(useful, ceil_div(kWaves * resident_blocks * kColumnThreads, packs));
   int along = std::min<int64_t>(useful, kColumnThreads / least_across);
   const int across =
       std::min<int64_t>(next_power_of_two(packs), std::bit_floor(unsigned(kColumnThreads / along)));
   along = round_up(along, ceil_div(kWarpSize, across));
 
   const int64_t tiles = ceil_div(packs, across), chunk = along * depth;
-  const int64_t wanted_slices = std::max<int64_t>(1, resident_blocks / tiles);
+  const int64_t wanted_slices =
+      std::max(ceil_div(tensor.length, 1 << 30), resident_blocks / tiles);  // a slice's length is an int
   const int64_t slice_length = round_up(ceil_div(tensor.length, wanted_slices), chunk);
   const int slices = ceil_div(tensor.length, slice_length);
   const bool is_cluster = work != ColumnWork::Writes && slices <= device.max_cluster();
@@ -43,6 +46,8 @@ ColumnPlan plan_columns(const ColumnShape& tensor, int element_bytes, ColumnWork
           tiles,
           slices,
           slice_length,
+          along * tensor.inner,
+          std::clamp<int>(std::bit_floor(unsigned(along / width)), 1, kWarpSize),
           {.grid = tiles * slices, .block = across * along, .cluster = is_cluster ? slices : 1},
           Divisor(across),
           Divisor(slices),

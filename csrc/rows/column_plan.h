@@ -30,6 +30,8 @@ struct ColumnPlan {
   int64_t tiles;      // blocks over the columns
   int slices;         // blocks over the axis; a cluster, or else two launches
   int64_t slice_length;
+  int64_t step_stride;  // between a thread's elements
+  int merging_lanes;    // to a column, when a block merges its threads' summaries
   LaunchShape shape;
   Divisor by_across, by_slices, by_inner;
 };

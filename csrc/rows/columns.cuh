@@ -4,17 +4,16 @@
 // starts in the cache. With too few columns to fill the card the axis is cut into slices, whose summaries
 // meet in global memory: across a cluster's barrier, or between two runs of the kernel.
 //
-// A Pass names its Params, its kWork, and the kBytes that it reads for an element. Its `Thread<Slice>` is
-// built from the params and a slice, and holds one chunk after `load(slice)`. One that reduces names a
-// Summary with `empty` and `merged`, takes a chunk in by `add(slice, summaries)`, and is then given the
-// totals by `finish(slice, totals)`. One that writes has `store(slice)`. Every thread of the block makes
-// every call.
+// A Pass names its Params, kWork and kRegisters. Its `Thread<Slice>` is built from the params and a slice,
+// and holds one chunk after `load(slice)`. One that reduces names a Summary as in team.cuh, which has
+// `merged` too. It takes a chunk in by `add(slice, summaries)`, and is then given the totals by
+// `finish(slice, totals)`. One that writes has `store(slice)`. Every thread of the block makes every call.
 #pragma once
 
 #include <climits>
 
 #include "device/pack.cuh"
-#include "device/ptx.cuh"
+#include "device/reduce.cuh"
 #include "rows/column_plan.h"
 #include "runtime/launch.cuh"
 
@@ -41,32 +40,29 @@ class ColumnSlice {
     column = (int64_t(tile) * plan.across + x) * kWidth;
     const int64_t outer = tensor.columns() <= INT_MAX ? plan.by_inner.divide(column) : column / tensor.inner;
     top_ = column + outer * (tensor.length - 1) * tensor.inner;
-    chunk_start_ = index * plan.slice_length;
-    end_ = min(tensor.length, chunk_start_ + plan.slice_length);
+    length_ = min(tensor.length - index * plan.slice_length, plan.slice_length);
+    move_to(0);
   }
 
   // These move the whole block alike, and return false where there is no such chunk.
   __device__ bool to_next_chunk() {
-    const bool found = chunk_start_ + chunk_length() < end_;
-    if (found) chunk_start_ += chunk_length();
+    const bool found = chunk_start_ + chunk_length() < length_;
+    if (found) move_to(chunk_start_ + chunk_length());
     return found;
   }
   __device__ bool to_previous_chunk() {
-    const bool found = chunk_start_ > index * plan.slice_length;
-    if (found) chunk_start_ -= chunk_length();
+    const bool found = chunk_start_ > 0;
+    if (found) move_to(chunk_start_ - chunk_length());
     return found;
   }
-  __device__ void to_last_chunk() {
-    chunk_start_ += (end_ - 1 - chunk_start_) / chunk_length() * chunk_length();
-  }
+  __device__ void to_last_chunk() { move_to((length_ - 1) / chunk_length() * chunk_length()); }
 
   __device__ bool exists() const { return column < plan.tensor.columns(); }
   __device__ bool leads_columns() const { return exists() && index == 0 && y == 0; }
-  __device__ int64_t position(int step) const { return chunk_start_ + y + step * plan.along; }
-  __device__ bool owns(int step) const {
-    return step * plan.along < int(min(end_ - position(0), int64_t(chunk_length())));
-  }
-  __device__ bool holds(int step) const { return exists() && owns(step); }
+  __device__ int64_t first_position() const { return index * plan.slice_length + (chunk_start_ + y); }
+  __device__ int distance(int step) const { return step * plan.along; }  // from that
+  __device__ bool owns(int step) const { return distance(step) < owned_; }
+  __device__ bool holds(int step) const { return distance(step) < held_; }
 
   // What the thread does not hold becomes `fill`.
   template <class T>
@@ -80,20 +76,30 @@ class ColumnSlice {
   template <class T>
   __device__ Pack<T, kWidth> load(const void* tensor, int step, Accumulator<T> fill) const {
     auto pack = Pack<T, kWidth>::filled(narrow<T>(fill));
-    if (holds(step)) pack = load_pack<kWidth>(static_cast<const T*>(tensor) + offset(step));
+    if (holds(step)) pack = load_pack<kWidth>(at(static_cast<const T*>(tensor), step));
     return pack;
   }
 
+  // From a plain store here, nvcc 13 makes one for each word.
   template <class T>
   __device__ void store(void* tensor, int step, const Values<T, kWidth>& values) const {
-    if (holds(step)) store_values(static_cast<T*>(tensor) + offset(step), values);
+    using Piece = Pack<uint16_t, std::min<int>(sizeof(T) * kWidth, kPackBytes) / 2>;
+    const auto pieces = bit_cast<std::array<Piece, sizeof(T) * kWidth / sizeof(Piece)>>(narrow<T>(values));
+    for (int i = 0; i < pieces.size(); ++i)
+      store_if(holds(step), reinterpret_cast<Piece*>(at(static_cast<T*>(tensor), step)) + i, pieces[i]);
   }
 
   // From a vector with an entry for each position on the axis, such as a weight.
   template <class T>
   __device__ Pack<T, 1> load_position(const void* vector, int step, Accumulator<T> if_absent) const {
-    if (!vector || !owns(step)) return Pack<T, 1>::filled(narrow<T>(if_absent));
-    return load_pack<1>(static_cast<const T*>(vector) + position(step));
+    auto entry = Pack<T, 1>::filled(narrow<T>(if_absent));
+    if (vector && owns(step)) entry = load_pack<1>(at_position(static_cast<const T*>(vector), step));
+    return entry;
+  }
+
+  template <class T>
+  __device__ T* at_position(T* vector, int step) const {
+    return opaque(vector + first_position()) + unsigned(distance(step));
   }
 
   // The element at any position of one of the thread's columns.
@@ -104,12 +110,28 @@ class ColumnSlice {
 
  private:
   __device__ int chunk_length() const { return plan.along * kDepth; }
-  __device__ int64_t offset(int step) const {
-    return top_ + position(0) * plan.tensor.inner + step * (plan.along * plan.tensor.inner);
+
+  __device__ void move_to(int chunk_start) {
+    chunk_start_ = chunk_start;
+    owned_ = length_ - chunk_start - y, held_ = exists() ? owned_ : 0;
   }
 
-  int64_t top_;  // the offset of the column's first element
-  int64_t chunk_start_, end_;
+  template <class T>
+  __device__ T* at(T* tensor, int step) const {
+    return opaque(tensor + top_ + first_position() * plan.tensor.inner) + step * plan.step_stride;
+  }
+
+  // Or the compiler would derive each step's address from the start, in twenty instructions.
+  template <class T>
+  __device__ static T* opaque(T* global) {
+    asm("" : "+l"(global));
+    __builtin_assume(__isGlobal(global));
+    return global;
+  }
+
+  int64_t top_;               // the offset of the column's first element
+  int length_, chunk_start_;  // within the block's slice
+  int owned_, held_;          // the positions from the thread's first to the slice's end
 };
 
 // One column of a chunk.
@@ -126,35 +148,49 @@ __device__ void merge(Summaries& into, const Summaries& other) {
   for (int e = 0; e < into.size(); ++e) into[e] = into[e].merged(other[e]);
 }
 
-// Merges the threads that share a column, and gives each of them the result.
-template <class Summaries, class Slice>
-__device__ void merge_along(Summaries& own, const Slice& slice) {
-  if (slice.plan.along == 1) return;
-  __shared__ Summaries staged[kColumnThreads];
-  for (int remaining = slice.plan.along; remaining > 1;) {
-    const int kept = ceil_div(remaining, 2);
-    if (slice.y >= kept && slice.y < remaining) staged[threadIdx.x] = own;
-    __syncthreads();
-    if (slice.y + kept < remaining) merge(own, staged[threadIdx.x + kept * slice.plan.across]);
-    remaining = kept;
-  }
-  if (slice.y == 0) staged[slice.x] = own;
+// Merges the threads that share a column, and gives each of them the result. Across a barrier the block
+// regroups, so that a few neighbouring lanes take each single column.
+template <class Summary, size_t kWidth, class Slice>
+__device__ void merge_along(std::array<Summary, kWidth>& own, const Slice& slice) {
+  const ColumnPlan& plan = slice.plan;
+  if (plan.along == 1) return;
+  Summary* staged = reinterpret_cast<Summary*>(dynamic_shared());  // [kWidth, threads]
+  Summary* totals = staged + kWidth * blockDim.x;                  // [kWidth, across]
+  for (int e = 0; e < kWidth; ++e) staged[e * blockDim.x + threadIdx.x] = own[e];
   __syncthreads();
-  own = staged[slice.x];
+  ThreadGroup group(min(plan.merging_lanes, kWarpSize));
+  const int lane = threadIdx.x & (plan.merging_lanes - 1), log2_lanes = exact_log2(plan.merging_lanes);
+  const int count = kWidth * plan.across, warp_start = threadIdx.x / kWarpSize * kWarpSize >> log2_lanes;
+#pragma unroll 1
+  for (int done = 0; done + warp_start < count; done += blockDim.x >> log2_lanes) {
+    const int column = done + (threadIdx.x >> log2_lanes);
+    const Summary* parts = staged + plan.by_across.divide(column) * blockDim.x + (column & (plan.across - 1));
+    Summary total = Summary::empty();
+#pragma unroll 1
+    for (int y = lane; y < plan.along && column < count; y += plan.merging_lanes)
+      total = total.merged(parts[y * plan.across]);
+    total = Summary::combine(total, group);
+    if (lane == 0 && column < count) totals[column] = total;
+  }
+  __syncthreads();
+  for (int e = 0; e < kWidth; ++e) own[e] = totals[e * plan.across + slice.x];
 }
 
-// The compiler fills whatever registers it may. An SM's loads flow only if several blocks are at different
-// stages.
-// Many steps of single elements need the registers for their addresses.
-template <class Pass, class Slice, int kHeldBytes = Slice::kDepth * Slice::kWidth * Pass::kBytes>
-constexpr int kColumnBlocksPerSm = Slice::kDepth == column_depth(1) || kHeldBytes > 128 ? 2
-                                   : kHeldBytes > 64                                    ? 3
-                                                                                        : 4;
+// For a Pass's kRegisters, which are the fewest that it needs not to spill. The compiler fills whatever it
+// may, but an SM's loads flow only if several blocks are at different stages.
+template <class T>
+constexpr int registers_by_size(int of_two_bytes, int of_four_bytes) {
+  return sizeof(T) == 2 ? of_two_bytes : sizeof(T) == 4 ? of_four_bytes : 128;
+}
+
+// Many steps of single elements need more, for their addresses.
+template <class Pass, class Slice>
+constexpr int kColumnRegisters = Slice::kDepth == column_depth(1) ? 128 : Pass::kRegisters;
 
 enum class ColumnLaunch { Only, First, Second };
 
 template <class Pass, class Slice, class Summaries = std::array<typename Pass::Summary, Slice::kWidth>>
-__global__ void __launch_bounds__(kColumnThreads, kColumnBlocksPerSm<Pass, Slice>)
+__global__ void __maxnreg__((kColumnRegisters<Pass, Slice>))
     columns(PADDLE_OPS_GRID_CONSTANT typename Pass::Params params, PADDLE_OPS_GRID_CONSTANT ColumnPlan plan,
             ColumnLaunch turn, Summaries* of_slices) {
   constexpr bool kWrites = Pass::kWork == ColumnWork::Both;
@@ -168,6 +204,7 @@ __global__ void __launch_bounds__(kColumnThreads, kColumnBlocksPerSm<Pass, Slice
   Summaries summaries;
   for (auto& summary : summaries) summary = Pass::Summary::empty();
   if (turn != ColumnLaunch::Second) {
+#pragma unroll 1
     do {
       thread.load(slice);
       thread.add(slice, summaries);
@@ -189,12 +226,17 @@ __global__ void __launch_bounds__(kColumnThreads, kColumnBlocksPerSm<Pass, Slice
 
   thread.finish(slice, summaries);
   if constexpr (kWrites) {
-    for (thread.store(slice); slice.to_previous_chunk(); thread.store(slice)) thread.load(slice);
+#pragma unroll 1
+    while (true) {
+      thread.store(slice);
+      if (!slice.to_previous_chunk()) break;
+      thread.load(slice);
+    }
   }
 }
 
 template <class Pass, class Slice>
-__global__ void __launch_bounds__(kColumnThreads, kColumnBlocksPerSm<Pass, Slice>)
+__global__ void __maxnreg__((kColumnRegisters<Pass, Slice>))
     write_columns(PADDLE_OPS_GRID_CONSTANT typename Pass::Params params,
                   PADDLE_OPS_GRID_CONSTANT ColumnPlan plan) {
   Slice slice(plan);
@@ -216,8 +258,10 @@ void run_column_pass(Context& context, const char* name, const ColumnPlan& plan,
       using Summaries = std::array<typename Pass::Summary, Slice::kWidth>;
       const int64_t stored = plan.slices > 1 ? plan.slices * plan.tensor.columns() / Slice::kWidth : 0;
       auto* of_slices = static_cast<Summaries*>(context.scratch(stored * sizeof(Summaries)));
+      LaunchShape shape = plan.shape;
+      shape.shared_bytes = plan.along > 1 ? (shape.block + plan.across) * sizeof(Summaries) : 0;
       const auto take = [&](ColumnLaunch turn) {
-        launch(context, name, columns<Pass, Slice>, plan.shape, params, plan, turn, of_slices);
+        launch(context, name, columns<Pass, Slice>, shape, params, plan, turn, of_slices);
       };
       if (plan.slices == plan.shape.cluster) return take(ColumnLaunch::Only);
       take(ColumnLaunch::First);

@@ -102,7 +102,14 @@ class RowSlice {
     return reduce(term, [](auto a, auto b) { return a + b; });
   }
 
-  __device__ int64_t column(int part, int element) const { return column_ + distance(part, element); }
+  __device__ int64_t first_column() const { return column_; }
+
+  // From the thread's first pack. The head lies before the slice's packs, and the tail after them.
+  __device__ int distance(int part, int element) const {
+    if (kWidth == 1) return part * plan_.lanes * plan_.matrix.inner;
+    if (part < kPacks) return part * plan_.lanes * kWidth + element;
+    return (element == 0 ? -1 - lane : packs_ * kWidth + lane) - lane * kWidth;
+  }
 
   template <class T>
   __device__ T* at(T* tensor, int part, int element = 0) const {
@@ -181,13 +188,6 @@ class RowSlice {
   __device__ void take_seat(int thread) {
     row_in_block = plan_.by_lanes.divide(thread);
     lane = thread - row_in_block * plan_.lanes;
-  }
-
-  // From the thread's first pack. The head lies before the slice's packs, and the tail after them.
-  __device__ int distance(int part, int element) const {
-    if (kWidth == 1) return part * plan_.lanes * plan_.matrix.inner;
-    if (part < kPacks) return part * plan_.lanes * kWidth + element;
-    return (element == 0 ? -1 - lane : packs_ * kWidth + lane) - lane * kWidth;
   }
 
   template <class T>

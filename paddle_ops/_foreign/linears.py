@@ -173,7 +173,8 @@ class _Dummy:
     """In place of a child: a cheap function that commutes with no other, and has a Linear's sizes."""
 
     def __init__(self, child: Any) -> None:
-        self._child, self._offset = child, torch.rand((), dtype=float32)
+        self._child = child
+        self._offset = torch.rand((), dtype=float32)
         shape = _matrix_shape(child)
         self._factors = shape and (
             torch.randn(shape[0], 3, dtype=float32),

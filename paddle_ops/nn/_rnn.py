@@ -46,7 +46,9 @@ class GRU(Layers, OneStateForwards, torch.nn.GRU):
         resets: Tensor | None = None,
     ) -> tuple[Any, Tensor]:
         """Returns `(output, h_n)` as torch does. `lengths` and `resets` apply to every layer."""
-        output, finals = self._run(parameters_of(self, GRU), input, listed(hx), lengths, resets)
+        output, finals = self._run(
+            parameters_of(self, GRU), input, [] if hx is None else [hx], lengths, resets
+        )
         return output, finals[0]
 
     def _cell_options(self) -> tuple[bool, str, str]:

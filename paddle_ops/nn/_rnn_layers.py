@@ -32,12 +32,12 @@ class Layers(ScriptableLayers):
     def _run(
         self,
         parameters: list[Tensor],
-        input: Tensor | PackedSequence,
+        input: Any,
         states: list[Tensor],
         lengths: Lengths | None,
         resets: Tensor | None,
     ) -> tuple[Any, list[Tensor]]:
-        """Returns the output and the final states."""
+        """Of a tensor or a PackedSequence. Returns the output and the final states."""
         is_packed, has_masks = isinstance(input, PackedSequence), lengths is not None or resets is not None
         if is_packed and has_masks:
             raise ValueError(
@@ -51,7 +51,7 @@ class Layers(ScriptableLayers):
                 if results is not None:
                     return results
             ours = own_operators(data, *states, *parameters)
-        if not isinstance(input, PackedSequence):
+        if not is_packed:
             lengths = None if lengths is None else as_lengths(lengths)
             if input.dim() == 3:  # the usual call is spared two frames
                 return self._run_operator(

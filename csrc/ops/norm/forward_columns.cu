@@ -12,7 +12,7 @@ struct Forward {
   using Params = ForwardParams;
   using Summary = Moments<Real>;
   static constexpr ColumnWork kWork = ColumnWork::Both;
-  static constexpr int kBytes = sizeof(In);
+  static constexpr int kRegisters = registers_by_size<In>(80, 112);
 
   template <class Slice>
   class Thread {
@@ -30,15 +30,16 @@ struct Forward {
 #pragma unroll
       for (int e = 0; e < Slice::kWidth; ++e) {
         const auto x = column_of(x_, e);
-        Real sum = 0, distances = 0, squares = 0;
-        for (int step = 0; step < Slice::kDepth; ++step) sum += x[step];
-        const Real rough_mean = centres ? roughly_divide(sum, count) : 0;
+        // One of so few elements is near enough to their mean.
+        const Real centre = centres ? x[0] : 0;
+        Real distances = 0, squares = 0;
+#pragma unroll
         for (int step = 0; step < Slice::kDepth; ++step) {
-          const Real distance = slice.owns(step) ? x[step] - rough_mean : 0;
-          distances += distance, squares += distance * distance;
+          const Real distance = x[step] - centre;
+          if (slice.owns(step)) distances += distance, squares += distance * distance;
         }
         summaries[e] =
-            summaries[e].merged(Summary::around(rough_mean, count, {centres ? distances : 0, squares}));
+            summaries[e].merged(Summary::around(centre, count, {centres ? distances : 0, squares}));
       }
     }
 
@@ -58,15 +59,17 @@ struct Forward {
         weights[step] = slice.template load_position<Parameter>(params_.weight, step, 1);
         biases[step] = slice.template load_position<Parameter>(params_.bias, step, 0);
       }
+      with_rounding<In>(params_, [&](auto round) {
 #pragma unroll
-      for (int step = 0; step < Slice::kDepth; ++step) {
-        auto y = widen(x_[step]);
-        for (int e = 0; e < Slice::kWidth; ++e) y[e] = (y[e] - means_[e]) * inverse_deviations_[e];
-        y = rounded_if<In>(params_.rounds_normalized, y);
-        for (int e = 0; e < Slice::kWidth; ++e)
-          y[e] = y[e] * widen(weights[step])[0] + widen(biases[step])[0];
-        slice.template store<Out>(params_.output, step, y);
-      }
+        for (int step = 0; step < Slice::kDepth; ++step) {
+          auto y = widen(x_[step]);
+          for (int e = 0; e < Slice::kWidth; ++e) y[e] = (y[e] - means_[e]) * inverse_deviations_[e];
+          y = round(y);
+          for (int e = 0; e < Slice::kWidth; ++e)
+            y[e] = y[e] * widen(weights[step])[0] + widen(biases[step])[0];
+          slice.template store<Out>(params_.output, step, y);
+        }
+      });
     }
 
    private:

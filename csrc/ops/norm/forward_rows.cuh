@@ -51,20 +51,22 @@ struct Forward {
       if (team.only_measures()) return;
 
       const Real inverse_deviation = finish_row(params_, row, slice.row, slice.leads_row());
-      Affine next = kEarly ? affines_[0] : load_affine(slice, 0);
+      with_rounding<In>(params_, [&, output = output](auto round) {
+        Affine next = kEarly ? affines_[0] : load_affine(slice, 0);
 #pragma unroll
-      for (int part = 0; part < Slice::kParts; ++part) {
-        const Affine affine = kEarly                     ? affines_[part]
-                              : kLooksAhead || part == 0 ? next
-                                                         : load_affine(slice, part);
-        if (!kEarly && kLooksAhead && part + 1 < Slice::kParts) next = load_affine(slice, part + 1);
-        const auto weight = widen(affine.weight), bias = widen(affine.bias);
-        auto y = widen(x[part]);
-        for (int e = 0; e < Slice::kWidth; ++e) y[e] = (y[e] - row.mean) * inverse_deviation;
-        y = rounded_if<In>(params_.rounds_normalized, y);
-        for (int e = 0; e < Slice::kWidth; ++e) y[e] = y[e] * weight[e] + bias[e];
-        slice.store(output, part, y);
-      }
+        for (int part = 0; part < Slice::kParts; ++part) {
+          const Affine affine = kEarly                     ? affines_[part]
+                                : kLooksAhead || part == 0 ? next
+                                                           : load_affine(slice, part);
+          if (!kEarly && kLooksAhead && part + 1 < Slice::kParts) next = load_affine(slice, part + 1);
+          const auto weight = widen(affine.weight), bias = widen(affine.bias);
+          auto y = widen(x[part]);
+          for (int e = 0; e < Slice::kWidth; ++e) y[e] = (y[e] - row.mean) * inverse_deviation;
+          y = round(y);
+          for (int e = 0; e < Slice::kWidth; ++e) y[e] = y[e] * weight[e] + bias[e];
+          slice.store(output, part, y);
+        }
+      });
     }
 
    private:

@@ -48,7 +48,8 @@ class Gradients {
   __device__ Gradients(const BackwardParams& params, const Slice& slice)
       : inverse_deviation_(params.problem),
         input_gradient_(params.problem),
-        adds_(params.problem.has_residual) {
+        adds_(params.problem.has_residual),
+        has_bias_(params.grad_bias) {
 #pragma unroll
     for (int part = 0; part < Slice::kParts; ++part) {
       weights_[part] = slice.load_columns(static_cast<const Parameter*>(params.weight), part, 1);
@@ -119,13 +120,13 @@ class Gradients {
 #pragma unroll
       for (int part = 0; part < Slice::kParts; ++part) {
         slice.store_columns(both, part, grad_weight_[part]);
-        slice.store_columns(both + columns, part, grad_bias_[part]);
+        if (has_bias_) slice.store_columns(both + columns, part, grad_bias_[part]);
       }
     };
     if (plan.rows_per_block == 1) return store(of_team);
 
     Real* staged = reinterpret_cast<Real*>(dynamic_shared());
-    const int span = 2 * columns;
+    const int span = (1 + has_bias_) * columns;
     __syncthreads();
     store(staged + slice.row_in_block * span);
     __syncthreads();
@@ -140,7 +141,7 @@ class Gradients {
 
   InverseDeviation<Real> inverse_deviation_;
   InputGradient<Real> input_gradient_;
-  bool adds_;
+  bool adds_, has_bias_;
   typename Slice::Parts<Parameter> weights_;
   std::array<Real, Slice::kWidth> grad_weight_[Slice::kParts] = {}, grad_bias_[Slice::kParts] = {};
 };

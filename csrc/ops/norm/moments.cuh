@@ -25,11 +25,11 @@ struct Moments {
   }
 
   __device__ Moments merged(const Moments& other) const {
-    const Real distance = other.mean - mean, share = roughly_divide(other.count, count + other.count);
     // Beside nothing, a mean must come through exactly: it may be far larger than the deviation.
-    if (count == 0) return other;
+    const Real distance = other.mean - mean,
+               share = count == 0 ? 1 : roughly_divide(other.count, count + other.count);
     return {count + other.count, mean + distance * share,
-            squares + other.squares + distance * share * distance * count};
+            squares + other.squares + distance * count * share * distance};
   }
 
   __device__ Real variance() const { return squares / fmax(count, Real(1)); }
@@ -56,9 +56,14 @@ __device__ Real finish_row(const ForwardParams& params, const Moments<Real>& mom
   return inverse_deviation;
 }
 
-template <class In, size_t kWidth>
-__device__ auto rounded_if(bool rounds, const std::array<Accumulator<In>, kWidth>& values) {
-  return sizeof(In) == 2 && rounds ? widen(narrow<In>(values)) : values;
+// Calls `body(round)`, where `round` acts on normalised values. As a test beside each use it would be
+// predicated, and cost every call 3%.
+template <class In, class Body>
+__device__ void with_rounding(const ForwardParams& params, Body body) {
+  if constexpr (sizeof(In) == 2) {
+    if (params.rounds_normalized) return body([](const auto& values) { return widen(narrow<In>(values)); });
+  }
+  body([](const auto& values) { return values; });
 }
 
 }  // namespace paddle_ops::norm

@@ -11,7 +11,7 @@ struct Forward {
   using Params = ForwardParams;
   using Summary = Normalizer<Accumulator<In>>;
   static constexpr ColumnWork kWork = ColumnWork::Both;
-  static constexpr int kBytes = sizeof(In);
+  static constexpr int kRegisters = registers_by_size<In>(64, 80);
 
   template <class Slice>
   class Thread {
@@ -60,7 +60,7 @@ struct Backward {
   using Params = BackwardParams;
   using Summary = GradientSum<Accumulator<In>>;
   static constexpr ColumnWork kWork = ColumnWork::Both;
-  static constexpr int kBytes = 2 * sizeof(Out);
+  static constexpr int kRegisters = registers_by_size<Out>(80, 128);
 
   template <class Slice>
   class Thread {

@@ -23,21 +23,26 @@ class RowGradient {
     const Real grad = problem.widens ? static_cast<const Real*>(params.grad_loss)[at]
                                      : widen(static_cast<const In*>(params.grad_loss)[at]);
     const Real scale = label.is_ignored(problem) ? 0 : label.is_class(problem) ? grad / divisor : NAN;
-    target_ = label.target, max_ = max, log_sum_ = log_sum;
+    target_ = label.is_class(problem) ? label.target : 0, max_ = max, log_sum_ = log_sum;
     of_target_ = scale * label.target_share(problem) * label.weight(params);
     of_class_ = scale * label.class_share(problem);
-    of_probability_ = of_target_ + of_class_ * class_weights;
+    class_weights_ = class_weights;
   }
 
-  __device__ Real operator()(Real logit, int64_t position, Real class_weight) const {
+  // For the logit of class `first + distance`. Only the second varies within a thread, and is cheap to
+  // compare.
+  __device__ Real operator()(Real logit, int64_t first, int distance, Real class_weight) const {
+    const int64_t gap = target_ - first;
+    const int to_target = gap == int(gap) ? int(gap) : INT_MAX;
     const Real probability = softmax::exponential_for<In>(logit - max_ - log_sum_);
-    return of_probability_ * probability - of_class_ * class_weight - (position == target_ ? of_target_ : 0);
+    return of_target_ * (probability - Real(distance == to_target)) +
+           of_class_ * (class_weights_ * probability - class_weight);
   }
 
  private:
   int64_t target_;
   Real max_, log_sum_;
-  Real of_target_, of_class_, of_probability_;
+  Real of_target_, of_class_, class_weights_;
 };
 
 // Only smoothing reaches the weights of the other classes.
@@ -60,7 +65,7 @@ struct OverRows {
       const auto weights = slice.load_columns(smoothed_weights<Accumulator<In>>(params), part, 1);
       auto dx = widen(x[part]);
       for (int e = 0; e < Slice::width(part); ++e)
-        dx[e] = gradient(dx[e], slice.column(part, e), weights.get(e));
+        dx[e] = gradient(dx[e], slice.first_column(), slice.distance(part, e), weights.get(e));
       slice.store(static_cast<In*>(params.grad_input), part, dx);
     }
   }
@@ -71,7 +76,7 @@ struct OverColumns {
   using Real = Accumulator<In>;
   using Params = BackwardParams;
   static constexpr ColumnWork kWork = ColumnWork::Writes;
-  static constexpr int kBytes = sizeof(In);
+  static constexpr int kRegisters = registers_by_size<In>(64, 80);
 
   template <class Slice>
   class Thread {
@@ -89,7 +94,8 @@ struct OverColumns {
         const Real weight =
             slice.template load_position<Real>(smoothed_weights<Real>(params_), step, 1).get(0);
         auto dx = widen(x_[step]);
-        for (int e = 0; e < Slice::kWidth; ++e) dx[e] = gradients_[e](dx[e], slice.position(step), weight);
+        for (int e = 0; e < Slice::kWidth; ++e)
+          dx[e] = gradients_[e](dx[e], slice.first_position(), slice.distance(step), weight);
         slice.template store<In>(params_.grad_input, step, dx);
       }
     }

@@ -156,7 +156,7 @@ struct OverColumns {
   using Params = KernelParams;
   using Summary = Scores<Real>;
   static constexpr ColumnWork kWork = ColumnWork::Reduces;
-  static constexpr int kBytes = sizeof(In);
+  static constexpr int kRegisters = registers_by_size<In>(64, 80);
 
   template <class Slice>
   class Thread {
