@@ -44,6 +44,8 @@ sanitize-%: $(VENV)/built
 # initcheck must see every kernel's writes; the other tools look only at ours.
 sanitize-memcheck sanitize-racecheck sanitize-synccheck: TOOL_FLAGS += --kernel-name kns=paddle_ops
 sanitize-synccheck: TOOL_FLAGS += --num-cuda-barriers 4096
+# synccheck mixes up the mbarriers of a cluster of over eight blocks, if they share SMs.
+sanitize-synccheck: PATH_FLAGS = --spread-clusters
 # racecheck crashes at cuBLAS's Hopper kernels, and initcheck does not see what they write.
 sanitize-racecheck sanitize-initcheck: PATH_FLAGS = --skip-gemms
 

@@ -17,7 +17,7 @@ class Workload(NamedTuple):
     autocast: bool = True  # in bfloat16
 
 
-def vision(name: str, memory_format: torch.memory_format, batch: int = 32) -> Workload:
+def vision(name: str, memory_format: torch.memory_format) -> Workload:
     from torchvision.models import get_model
     from torchvision.ops import StochasticDepth
 
@@ -25,9 +25,7 @@ def vision(name: str, memory_format: torch.memory_format, batch: int = 32) -> Wo
     for module in model.modules():
         if isinstance(module, StochasticDepth):
             module.p = 0.0  # so that results can be compared
-        if isinstance(module, nn.Linear) and not module.weight.any():
-            module.reset_parameters()  # ViT's head starts as zeros, which would make every gradient zero
-    return Workload(model, [torch.randn(batch, 3, 224, 224).to(memory_format=memory_format)])
+    return Workload(model, [torch.randn(32, 3, 224, 224).to(memory_format=memory_format)])
 
 
 class Bert(nn.Module):
@@ -40,6 +38,17 @@ class Bert(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.bert(tokens).last_hidden_state
+
+
+class Vit(nn.Module):
+    def __init__(self) -> None:
+        from transformers import ViTConfig, ViTForImageClassification
+
+        super().__init__()
+        self.vit = ViTForImageClassification(ViTConfig(num_labels=1000))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.vit(images).logits
 
 
 class Whisper(nn.Module):
@@ -189,7 +198,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "swin_t": lambda: vision("swin_t", torch.contiguous_format),
     "convnext_t": lambda: vision("convnext_tiny", torch.channels_last),
     "bert_base": lambda: Workload(Bert(), [torch.randint(30000, (32, 512))]),
-    "vit_b": lambda: vision("vit_b_16", torch.contiguous_format, 64),
+    "vit_b": lambda: Workload(Vit(), [torch.randn(64, 3, 224, 224)]),
     "timm_convnext_t": lambda: timm_model("convnext_tiny"),
     "whisper_small": lambda: Workload(Whisper(), [torch.randn(8, 80, 3000), torch.randint(50000, (8, 128))]),
     "segformer_b0": lambda: Workload(

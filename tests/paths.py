@@ -579,9 +579,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--paths", type=re.compile, default="", help="a regular expression for their names")
     parser.add_argument("--skip-gemms", action="store_true", help="zero cuBLAS's results, and do not call it")
+    parser.add_argument("--spread-clusters", action="store_true", help="an SM to each block of a large one")
     arguments = parser.parse_args()
     # On a busy machine torch's autograd thread can still hold a tensor when Python exits, and then aborts.
-    with setting("skips_gemms", arguments.skip_gemms), torch.autograd.set_multithreading_enabled(False):
+    with (
+        setting("skips_gemms", arguments.skip_gemms),
+        setting("spreads_large_clusters", arguments.spread_clusters),
+        torch.autograd.set_multithreading_enabled(False),
+    ):
         if arguments.paths.search("cast"):
             cast_every_pair()
         for path in every_kernel():

@@ -281,6 +281,22 @@ def test_a_block_that_was_changed_runs_its_children_apart(change):
     assert "aten::gelu" in operators(mlp, x)
 
 
+def test_a_flag_that_changes_later_is_obeyed(kernel_device):
+    block = OddMlp(lambda m, x: m.act(m.a(x)) if m.activates else m.a(x) * 2).to(kernel_device)
+    block.activates, x = True, torch.ones(3, 8, device=kernel_device)
+    assert "aten::mul" not in operators(po.convert(block), x) and is_fast(block, x)
+    block.activates = False
+    if kernel_device == "cuda":
+        torch.testing.assert_close(block(x), block.a(x) * 2)
+    block.activates = 2
+    assert "aten::silu" in operators(block, x)
+
+
+def test_norms_of_other_kinds_keep_their_class():
+    norms = [nn.GroupNorm(1, 8), timm().GroupNorm1(8), nn.BatchNorm1d(8, track_running_stats=False)]
+    assert list(map(type, po.convert(nn.ModuleList(copy.deepcopy(norms))))) == list(map(type, norms))
+
+
 def test_fuse_and_skip_are_obeyed():
     for options in (
         {"fuse": False},

@@ -46,6 +46,10 @@ def test_rows(path):
     assert_last_rows_are_as_alone(path.ours, large(*path.shapes[0], dtype=path.dtype))
 
 
+def losses_of_the_last_class(x):
+    return po.cross_entropy(x, torch.full_like(x[:, 0], x.shape[1] - 1, dtype=torch.int64), reduction="none")
+
+
 @pytest.mark.parametrize(
     ("fn", "shape"),
     [
@@ -54,8 +58,24 @@ def test_rows(path):
         (lambda x: po.softmax(x, 1), (44_000_000, 7, 7)),
         (lambda x: po.layer_norm(x, 4096), (1_048_641, 4096)),
         (lambda x: po.cast(x[:, ::2], torch.bfloat16), (1_048_641, 4096)),
+        (lambda x: po.add_rms_norm(x, x, 4096)[0], (524_400, 4096)),
+        (lambda x: po.layer_norm(x, 64, dim=1), (33_000, 64, 1024)),
+        (lambda x: po.softmax(x.mT), (33_000, 64, 1024)),
+        (losses_of_the_last_class, (524_400, 4097)),
+        (losses_of_the_last_class, (33_000, 64, 1024)),
     ],
-    ids=["softmax_pairs", "softmax_columns", "softmax_inner", "layer_norm", "cast_strided"],
+    ids=[
+        "softmax_pairs",
+        "softmax_columns",
+        "softmax_inner",
+        "layer_norm",
+        "cast_strided",
+        "add_norm",
+        "channel_norm",
+        "transposed",
+        "loss_rows",
+        "loss_columns",
+    ],
 )
 def test_last_rows(fn, shape):
     assert_last_rows_are_as_alone(fn, large(*shape))

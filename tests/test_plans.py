@@ -47,7 +47,10 @@ def assert_launchable(shape, card):
 def test_row_plans_cover_the_matrix(card, backward):
     for rows, width, dtype in itertools.product([1, 7, 1025, 100_000], WIDTHS, DTYPES):
         softmax = plans.softmax(card, rows, width, 1, dtype, backward)
-        for plan in (softmax, plans.layer_norm(card, rows, width, dtype, backward)):
+        norms = [
+            plans.layer_norm(card, rows, width, dtype, backward, has_residual=each) for each in (False, True)
+        ]
+        for plan in (softmax, *norms):
             shape, strategy = plan["shape"], plan["strategy"]
             assert_launchable(shape, card)
             assert shape.block == plan["lanes"] * plan["rows_per_block"]
@@ -91,6 +94,42 @@ def test_column_plans_cover_the_tensor(card):
             continue
         assert plan["tiles"] * plan["across"] * plan["width"] >= outer * inner
         assert plan["slices"] * plan["slice_length"] >= length
+
+
+@cards
+@pytest.mark.parametrize("backward", [False, True])
+def test_column_blocks_are_whole_warps_of_whole_groups(card, backward):
+    """The norms' and the loss's shuffles rely on it."""
+    for outer, length, inner, dtype in itertools.product(
+        [1, 3, 1000], [1, 9, 19, 100, 8192], [2, 3, 20, 1001], DTYPES
+    ):
+        for plan in (
+            plans.cross_entropy(card, outer, length, inner, dtype, backward),
+            plans.layer_norm(card, outer, length, dtype, backward, inner),
+        ):
+            assert_launchable(plan["shape"], card)
+            assert plan["across"].bit_count() == 1 and plan["shape"].block in range(32, 257, 32)
+            assert plan["tiles"] * plan["across"] * plan["width"] >= outer * inner
+            assert (
+                (plan["slices"] - 1) * plan["slice_length"] < length <= plan["slices"] * plan["slice_length"]
+            )
+
+
+@cards
+def test_stream_plans_cover_the_matrix(card):
+    for rows, width, dtype in itertools.product([1, 7, 1025], WIDTHS, DTYPES):
+        plan = plans.cross_entropy(card, rows, width, 1, dtype, False)
+        assert_launchable(plan["shape"], card)
+        assert plan["shape"].block in range(32, 257, 32) and plan["splits"] <= min(
+            plan["slices"], plan["lanes"]
+        )
+        assert plan["slice_packs"] <= plan["lanes"] * plan["packs"]
+        assert (
+            (plan["slices"] - 1) * plan["slice_packs"]
+            < width // plan["width"]
+            <= plan["slices"] * plan["slice_packs"]
+        )
+        assert width % plan["width"] == 0 or plan["lanes"] >= plan["width"], "too few lanes for an edge"
 
 
 @pytest.mark.parametrize("offset", [0, 1, 3])

@@ -29,6 +29,8 @@ class Context {
   DeviceLimits device;
   CUstream_st* stream;
   int plan_rank = 0;  // where a planner ranks several plans, the one to run; tests walk through all
+  // For synccheck, which mixes up the mbarriers of a cluster of over eight blocks if they share SMs.
+  bool spreads_large_clusters = false;
 
   // Uninitialised device memory, aligned to 256 bytes, which lives as long as the context or a ScratchScope.
   virtual void* scratch(size_t bytes) = 0;

@@ -35,6 +35,7 @@ class TorchContext final : public Context {
     stream = internals::current_stream(where);
     device = debug::limited(kernels().device_limits(stream));
     plan_rank = debug::plan_rank;
+    spreads_large_clusters = debug::spreads_large_clusters;
   }
 
   // The allocator reuses memory in stream order, so it can be freed while kernels are still queued.

@@ -19,8 +19,9 @@ inline std::atomic<int> plan_rank = 0;
 // For tests. With a smaller card, small inputs reach the kernels that are meant for large ones.
 inline std::atomic<int> sm_limit = std::numeric_limits<int>::max();
 inline std::atomic<int> shared_limit = std::numeric_limits<int>::max();
-inline std::atomic<int> bandwidth_per_sm = 0;  // in place of the card's own, unless 0
-inline std::atomic<bool> skips_gemms = false;  // see `Context::blas`
+inline std::atomic<int> bandwidth_per_sm = 0;             // in place of the card's own, unless 0
+inline std::atomic<bool> skips_gemms = false;             // see `Context::blas`
+inline std::atomic<bool> spreads_large_clusters = false;  // see `Context`
 // Results and scratch start as this byte, which is NaN in every floating type.
 inline std::atomic<bool> poisons = false;
 constexpr int kPoison = 0xff;

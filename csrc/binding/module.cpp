@@ -135,6 +135,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   bind_setting("exchange_plan_rank", debug::plan_rank);
   bind_setting("exchange_poisons", debug::poisons);
   bind_setting("exchange_skips_gemms", debug::skips_gemms);
+  bind_setting("exchange_spreads_large_clusters", debug::spreads_large_clusters);
   bind_plans(module.def_submodule("plans"));
 }
 

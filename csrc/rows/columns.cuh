@@ -155,7 +155,6 @@ __device__ void merge_along(std::array<Summary, kWidth>& own, const Slice& slice
   const ColumnPlan& plan = slice.plan;
   if (plan.along == 1) return;
   Summary* staged = reinterpret_cast<Summary*>(dynamic_shared());  // [kWidth, threads]
-  Summary* totals = staged + kWidth * blockDim.x;                  // [kWidth, across]
   for (int e = 0; e < kWidth; ++e) staged[e * blockDim.x + threadIdx.x] = own[e];
   __syncthreads();
   ThreadGroup group(min(plan.merging_lanes, kWarpSize));
@@ -164,16 +163,16 @@ __device__ void merge_along(std::array<Summary, kWidth>& own, const Slice& slice
 #pragma unroll 1
   for (int done = 0; done + warp_start < count; done += blockDim.x >> log2_lanes) {
     const int column = done + (threadIdx.x >> log2_lanes);
-    const Summary* parts = staged + plan.by_across.divide(column) * blockDim.x + (column & (plan.across - 1));
+    Summary* parts = staged + plan.by_across.divide(column) * blockDim.x + (column & (plan.across - 1));
     Summary total = Summary::empty();
 #pragma unroll 1
     for (int y = lane; y < plan.along && column < count; y += plan.merging_lanes)
       total = total.merged(parts[y * plan.across]);
     total = Summary::combine(total, group);
-    if (lane == 0 && column < count) totals[column] = total;
+    if (lane == 0 && column < count) parts[0] = total;
   }
   __syncthreads();
-  for (int e = 0; e < kWidth; ++e) own[e] = totals[e * plan.across + slice.x];
+  for (int e = 0; e < kWidth; ++e) own[e] = staged[e * blockDim.x + slice.x];
 }
 
 // For a Pass's kRegisters, which are the fewest that it needs not to spill. The compiler fills whatever it
@@ -259,7 +258,7 @@ void run_column_pass(Context& context, const char* name, const ColumnPlan& plan,
       const int64_t stored = plan.slices > 1 ? plan.slices * plan.tensor.columns() / Slice::kWidth : 0;
       auto* of_slices = static_cast<Summaries*>(context.scratch(stored * sizeof(Summaries)));
       LaunchShape shape = plan.shape;
-      shape.shared_bytes = plan.along > 1 ? (shape.block + plan.across) * sizeof(Summaries) : 0;
+      shape.shared_bytes = plan.along > 1 ? shape.block * sizeof(Summaries) : 0;
       const auto take = [&](ColumnLaunch turn) {
         launch(context, name, columns<Pass, Slice>, shape, params, plan, turn, of_slices);
       };

@@ -63,9 +63,12 @@ void launch_untyped(Context& context, const char* name, const void* kernel, cons
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
 
+  // With over half of its shared memory, a block has an SM to itself.
+  const bool spreads = context.spreads_large_clusters && shape.cluster > kPortableClusterSize;
+  const int least_shared_bytes = spreads ? device_limits(context.stream).shared_per_block / 2 + (4 << 10) : 0;
   const cudaLaunchConfig_t config{unsigned(shape.grid),
                                   unsigned(shape.block),
-                                  size_t(shape.shared_bytes),
+                                  size_t(std::max(shape.shared_bytes, least_shared_bytes)),
                                   context.stream,
                                   attributes,
                                   count};

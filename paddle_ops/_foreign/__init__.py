@@ -6,6 +6,7 @@ library is imported.
 """
 
 import functools
+import inspect
 from collections.abc import Collection
 from types import FunctionType
 from typing import Any
@@ -52,7 +53,9 @@ def rebuild(original: type) -> Module:
 
 
 def _is_free(module: Module) -> bool:
-    return not is_adopted(module) and not has_hidden_forward(module)
+    kind = type(module)
+    is_foreign = not kind.__module__.startswith(("torch.", "paddle_ops."))
+    return is_foreign and inspect.isfunction(kind.forward) and not has_hidden_forward(module)
 
 
 def _follow(module: Module, recipe: Recipe | None) -> bool:
@@ -71,7 +74,7 @@ def _run(original: type[Module], module: Module, arguments: tuple[Any, ...], key
         and suits_kernels(arguments[0])
     ):
         recipe = vars(module).get(RECIPE)
-        if recipe is not None and recipe.forward is original.forward:
+        if recipe is not None and recipe.confirmed.holds(original, module):
             output = recipe.run(module, arguments[0])
             if output is not None:
                 return output
@@ -87,7 +90,8 @@ def _subclass_of(original: Any) -> type[Module]:
 
     # A copy is probed again, since it may be opened beside another version of the library.
     def reduce(module: Module, protocol: int) -> tuple[Any, ...]:
-        return rebuild, (original,), {name: value for name, value in vars(module).items() if name != RECIPE}
+        state = {name: value for name, value in module.__getstate__().items() if name != RECIPE}
+        return rebuild, (original,), state
 
     def set_state(module: Module, state: dict[str, Any]) -> None:
         original.__setstate__(module, state)

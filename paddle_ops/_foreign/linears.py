@@ -14,10 +14,10 @@ from paddle_ops import _fc, _stock
 from paddle_ops._foreign.probe import (
     RECIPE,
     Recipe,
+    Snapshot,
     attempt,
     call,
     is_close,
-    own_forward,
     stand_in,
     suits_kernels,
 )
@@ -47,14 +47,18 @@ def recognise_conv1d(module: Module) -> Recipe | None:
 
 @attempt
 def _confirm_conv1d(module: Any) -> Recipe | None:
-    forward, (depth, width) = own_forward(module), module.weight.shape
-    if forward is None or {name for name, _ in module.named_parameters()} != {"weight", "bias"}:
+    depth, width = module.weight.shape
+    if {name for name, _ in module.named_parameters()} != {"weight", "bias"}:
         return None
     # Overlapping rows, since drawing a whole weight takes longer than all the rest.
     weight = torch.randn(2 * depth + width, dtype=float32).as_strided((depth, width), (2, 1))
     bias, x = torch.randn(width, dtype=float32) * depth**0.5, torch.randn(2, 3, depth, dtype=float32)
     results = (call(module, {"weight": weight, "bias": bias, "training": mode}, x) for mode in (False, True))
-    return _Conv1D(forward) if all(is_close(each, x @ weight + bias, 1e-4) for each in results) else None
+    return (
+        _Conv1D(Snapshot.of(module))
+        if all(is_close(each, x @ weight + bias, 1e-4) for each in results)
+        else None
+    )
 
 
 def _is_conv1d(module: Module) -> bool:
@@ -81,12 +85,14 @@ class _One:
     __rmul__ = __mul__
 
 
-def _settings(activation: Any) -> list[object]:
-    """Enough to tell that an activation was reconfigured, as `nn.GELU` can be."""
-    if not isinstance(activation, Module):
-        return []
-    options = (value for name, value in vars(activation).items() if name[0] != "_" and name != "training")
-    return [type(activation).forward, *options]
+def _is_bare(activation: object) -> bool:
+    return not isinstance(activation, Module) or not (has_hooks(activation) or is_wrapped(activation))
+
+
+def _can_fuse(linear: object, is_gated: bool) -> bool:
+    if not isinstance(linear, Module) or has_hooks(linear):
+        return False
+    return is_plain_linear(linear) or (not is_gated and _is_conv1d(linear))
 
 
 @dataclass(frozen=True)
@@ -95,38 +101,29 @@ class _Mlp(Recipe):
 
     linears: tuple[str, ...]  # the one that is activated, and any that it gates
     attribute: str  # that holds the activation
-    found: object  # there
-    settings: object
+    found: Any  # there
+    found_as: Snapshot | None  # if it is a module
     activation: str
 
     def __str__(self) -> str:
         return f"{' and '.join((self.attribute, *self.linears[1:]))} into {self.linears[0]}"
 
     def replacements(self, fused: Callable[[Tensor], Tensor]) -> dict[str, Any]:
-        return {self.linears[0]: fused, self.attribute: lambda x: x} | {
-            up: lambda x: _One() for up in self.linears[1:]
-        }
+        ups = {name: lambda x: _One() for name in self.linears[1:]}
+        return {self.linears[0]: fused, self.attribute: lambda x: x, **ups}
 
     def run(self, module: Module, input: Tensor) -> Tensor | None:
-        linears, activation = (
-            [getattr(module, name) for name in self.linears],
-            getattr(module, self.attribute),
-        )
-        is_gated = len(linears) > 1
-        if activation is not self.found or _settings(activation) != self.settings or has_global_hooks():
+        activation = getattr(module, self.attribute)
+        if activation is not self.found or not _is_bare(activation) or has_global_hooks():
             return None
-        if isinstance(activation, Module) and (has_hooks(activation) or is_wrapped(activation)):
+        if self.found_as and not self.found_as.holds(type(activation), activation):
             return None
-        if not all(
-            isinstance(each, Module)
-            and not has_hooks(each)
-            and (is_plain_linear(each) or (not is_gated and _is_conv1d(each)))
-            for each in linears
-        ):
+        linears, is_gated = [getattr(module, name) for name in self.linears], len(self.linears) > 1
+        if not all(_can_fuse(linear, is_gated) for linear in linears):
             return None
         apply: Callable[..., Tensor] = _gate if is_gated else _project
-        fused = partial(apply, *linears, self.activation)
-        return self.forward(stand_in(module, type(module), self.replacements(fused)), input)
+        replacements = self.replacements(partial(apply, *linears, self.activation))
+        return self.confirmed.forward(stand_in(module, type(module), replacements), input)
 
 
 def recognise_mlp(module: Module, skipped: Collection[int]) -> Recipe | None:
@@ -135,21 +132,20 @@ def recognise_mlp(module: Module, skipped: Collection[int]) -> Recipe | None:
     others = {name: child for name, child in children.items() if name not in linears}
     if not linears or any(map(children_of, others.values())) or isinstance(module, torch.nn.Sequential):
         return None
+    allowed = [name for name in linears if id(children[name]) not in skipped]
+    gates = itertools.permutations([name for name in allowed if is_plain_linear(children[name])], 2)
+    choices = [*gates, *zip(allowed)]
     functions = {name: value for name, value in vars(module).items() if callable(value) and "act" in name}
     for attribute, found in (others | functions).items():
-        is_bare = not isinstance(found, Module) or not (
-            found.state_dict() or has_hooks(found) or is_wrapped(found)
-        )
-        activation = _name_activation(found) if is_bare and id(found) not in skipped else None
-        forward = own_forward(module)
-        if activation is None or forward is None:
+        is_module = isinstance(found, Module)
+        if id(found) in skipped or not _is_bare(found) or (is_module and list(found.parameters())):
             continue
-        gateable = [name for name in linears if is_plain_linear(children[name])]
-        for names in [*itertools.permutations(gateable, 2), *zip(linears)]:
-            mlp = _Mlp(forward, names, attribute, found, _settings(found), activation)
-            is_allowed = not any(id(children[name]) in skipped for name in names)
-            if is_allowed and any(_confirm_mlp(module, mlp, is_image) for is_image in (False, True)):
-                return mlp
+        if activation := _name_activation(found):
+            found_as = Snapshot.of(found) if is_module else None
+            for names in choices:
+                mlp = _Mlp(Snapshot.of(module), names, attribute, found, found_as, activation)
+                if any(_confirm_mlp(module, mlp, is_image) for is_image in (False, True)):
+                    return mlp
     return None
 
 
@@ -211,15 +207,13 @@ def _confirm_mlp(module: Module, mlp: _Mlp, is_image: bool) -> bool:
         gate, *ups = (dummies[name](input) for name in mlp.linears)
         return _stock.activate(gate, mlp.activation) * (ups[0] if ups else 1)
 
-    x = torch.randn(len(_SCALES), 2, shapes[0][0], dtype=float32) * torch.tensor(_SCALES, dtype=float32).view(
-        -1, 1, 1
-    )
+    x = torch.stack([torch.randn(2, shapes[0][0], dtype=float32) * scale for scale in _SCALES])
     x = x.mT[..., None].contiguous() if is_image else x
     for mode in ({"training": False}, {"training": True}):
-        want, got = (call(module, dummies | mode | each, x) for each in ({}, mlp.replacements(fused)))
-        # A block that never calls these children would pass too.
-        if not torch.allclose(got, want, 1e-5, 0) or torch.equal(
-            want, call(module, dummies | mode | mlp.replacements(lambda x: fused(x) + 1), x)
-        ):
+        want = call(module, dummies | mode, x)
+        got = call(module, dummies | mode | mlp.replacements(fused), x)
+        # A block that never calls these children would pass the first test too.
+        spoilt = call(module, dummies | mode | mlp.replacements(lambda x: fused(x) + 1), x)
+        if not torch.allclose(got, want, 1e-5, 0) or torch.equal(spoilt, want):
             return False
     return True

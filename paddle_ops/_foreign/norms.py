@@ -12,7 +12,7 @@ from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
 from paddle_ops._extension import extension
-from paddle_ops._foreign.probe import Recipe, attempt, call, is_close, own_forward, suits_kernels
+from paddle_ops._foreign.probe import Recipe, Snapshot, attempt, call, is_close, suits_kernels
 from paddle_ops._torch_internals import children_of, is_autocast_operator
 
 # A probe's eps is large enough to show where the module adds it. Its scales would show a clamp.
@@ -72,6 +72,8 @@ class _Norm(Recipe):
             weight.shape != (input.shape[layout.axis],) or weight.device != input.device
         ):
             return None
+        if bias is not None and bias.dtype != types[1]:
+            return None
         operands = self.scale(weight, precision), bias, getattr(module, self.eps)
         options = self.centres, precision.rounds, precision.widens
         return layout.apply(lambda x, dim: extension.foreign_norm(x, *operands, dim, *options), input)
@@ -107,15 +109,16 @@ def recognise_norm(module: Module) -> Recipe | None:
 
 @attempt
 def _confirm(module: Module) -> Recipe | None:
-    forward, parameters = own_forward(module), dict(module.named_parameters())
+    parameters = dict(module.named_parameters())
     [eps] = [name for name, value in vars(module).items() if "eps" in name and isinstance(value, float)]
     [(width,)] = {tuple(each.shape) for each in parameters.values()} or {(_WIDTH_WITHOUT_PARAMETERS,)}
-    if forward is None or len(parameters) > 2:
+    if len(parameters) > 2:
         return None
     probe = _Probe(module, width, eps, {name: torch.randn(width, dtype=float32) for name in parameters})
     for centres, adds_one in itertools.product((False, True), (False, True)):
-        norm = _Norm(forward, tuple(parameters), eps, centres, adds_one, {}, {})
-        if layouts := {rank: layout for rank in _RANKS if (layout := probe.find_layout(norm, rank))}:
+        norm = _Norm(Snapshot.of(module), tuple(parameters), eps, centres, adds_one, {}, {})
+        layouts = {rank: layout for rank in _RANKS if (layout := probe.find_layout(norm, rank))}
+        if layouts.keys() - {2}:  # on a matrix, a group norm can be a layer norm too
             rank = min(layouts)
             found = {
                 types: probe.find_precision(norm, rank, layouts[rank], types) for types in probe.every_types()

@@ -1,11 +1,10 @@
 """Running another library's `forward` on a stand-in for its module, on the CPU, wherever the module lies."""
 
 import functools
-import inspect
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,11 +20,31 @@ _Result = TypeVar("_Result")
 RECIPE = "_paddle_ops_recipe"  # the attribute of a module that holds its own
 
 
+class Snapshot(NamedTuple):
+    """What a probe's answer rests on: a module's code, and its flags, numbers and names."""
+
+    forward: Callable[..., Any]
+    settings: dict[str, object]
+
+    @classmethod
+    def of(cls, module: Module) -> "Snapshot":
+        plain = (bool, int, float, str, type(None))
+        settings: dict[str, object] = {
+            name: value
+            for name, value in vars(module).items()
+            if isinstance(value, plain) and not name.startswith("_") and name != "training"
+        }
+        return cls(class_of(module).forward, settings)
+
+    def holds(self, kind: type[Module], module: Module) -> bool:
+        return kind.forward is self.forward and self.settings.items() <= vars(module).items()
+
+
 @dataclass(frozen=True)
 class Recipe:
     """How the kernels compute one module's result."""
 
-    forward: Callable[..., Any]  # that it was confirmed against
+    confirmed: Snapshot
 
     def run(self, module: Module, input: Tensor) -> Tensor | None:
         """None leaves the call to the module's own `forward`."""
@@ -35,11 +54,6 @@ class Recipe:
 def suits_kernels(*tensors: object) -> bool:
     """Only in eager calls: compilers do as well with the module's own code."""
     return kernels(*tensors) is extension
-
-
-def own_forward(module: Module) -> Callable[..., Any] | None:
-    forward = class_of(module).forward
-    return forward if inspect.isfunction(forward) else None
 
 
 def stand_in(module: Module, kind: type[Module], attributes: dict[str, Any]) -> Module:
