@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 import paddle_ops as po
+from paddle_ops._extension import extension
 
 transformers = pytest.importorskip("transformers")
 WIDTH, SEQUENCE, IMAGE = 32, (2, 5, 32), (2, 32, 3, 5)
@@ -351,7 +352,9 @@ TEXT = (
 )
 
 
-def test_a_pretrained_language_model_has_its_own_loss_on_real_text(device):
+def test_a_pretrained_language_model_has_its_own_loss_on_real_text(device, monkeypatch):
+    if device == "cpu":  # so that the recipes run here too, on our functions' way back to torch
+        monkeypatch.setattr("paddle_ops._foreign.probe.kernels", lambda *_: extension)
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
         model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").to(device).eval()

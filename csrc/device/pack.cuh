@@ -114,10 +114,11 @@ __device__ void store_values(T* destination, const std::array<Accumulator<T>, kW
   store_pack(destination, narrow<T>(values));
 }
 
-// Eight loads at a time, added as a tree: one chain through them all would round twice as much.
+// Eight loads at a time, added as a tree. The chain through those is in float64: in float32, over a few
+// hundred terms, it rounded several times as much as torch does.
 template <class Real, class Stride>
 __device__ Real sum_strided(const Real* first, int count, Stride stride) {
-  Real total = 0;
+  double total = 0;
 #pragma unroll 1
   for (int done = 0; done < count; done += 8) {
     Real terms[8];
