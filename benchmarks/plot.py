@@ -13,7 +13,7 @@ from benchmarks.case import ROW_TENSORS_MOVED
 from benchmarks.runner import OURS, PEERS, STOCK
 from benchmarks.widths import FEW_ROWS
 
-HEADLINE_OPS = ["gru", "lstm", "rnn", "softmax", "layer_norm", "cast", "fc"]
+HEADLINE_OPS = ["gru", "lstm", "rnn", "softmax", "cross_entropy", "layer_norm", "rms_norm", "cast", "fc"]
 ROW_OPS = ["softmax", "layer_norm"]
 STYLES = {
     "floor": {"color": "0.6", "linestyle": "--"},
@@ -54,7 +54,7 @@ def speedups_of(rows: list[Row]) -> dict[str, list[tuple[float, float]]]:
 
 
 def draw_speedups(speedups: dict[str, list[tuple[float, float]]], image: Path) -> None:
-    figure, both = pyplot.subplots(1, 2, figsize=(10, 3.2), sharey=True, layout="constrained")
+    figure, both = pyplot.subplots(1, 2, figsize=(10, 3.6), sharey=True, layout="constrained")
     for column, (axes, title) in enumerate(
         zip(both, ["eager torch", "the best peer of each case"], strict=True)
     ):
