@@ -1,3 +1,5 @@
+import math
+import random
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -7,6 +9,8 @@ from torch import Tensor
 from benchmarks.timing import MOST_SETS
 
 Function = Callable[..., Tensor | tuple[Tensor, ...]]
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # the tests check cases without timing them
 
 
 @dataclass
@@ -23,14 +27,25 @@ class Case:
     variants: tuple[str, ...] = ()  # contenders of ours that compute something torch cannot
     most_sets: int = MOST_SETS
     exact: bool = False  # results must equal torch's
+    make_gradient: Callable[[Tensor], Tensor] = torch.randn_like  # of an output
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def shape_name(shape: tuple[int, ...]) -> str:
+    return "x".join(map(str, shape))
+
+
+def draw_size(generator: random.Random, low: int, high: int, unit: int = 8, ragged: float = 0.15) -> int:
+    """Uniform in its logarithm. As in real models, only a `ragged` share are not rounded to a `unit`."""
+    size = round(math.exp(generator.uniform(math.log(low), math.log(high))))
+    return size if size < 2 * unit or generator.random() < ragged else size // unit * unit
+
+
 def randn(*shape: int, dtype: torch.dtype) -> Tensor:
-    return torch.randn(shape, device="cuda", dtype=dtype)
+    return torch.randn(shape, device=DEVICE, dtype=dtype)
 
 
 ROW_TENSORS_MOVED = {"forward": 2, "forward+backward": 5}

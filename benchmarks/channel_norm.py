@@ -1,4 +1,4 @@
-"""layer_norm over dim 1, contiguous in and out."""
+"""layer_norm over dim 1, where a contiguous input must give a contiguous result."""
 
 import math
 
@@ -6,15 +6,12 @@ import torch
 from torch import Tensor, bfloat16, float16, float32
 
 import paddle_ops as po
-from benchmarks.case import Case, Function, compiled, dtype_name, randn, row_passes
+from benchmarks.case import Case, Function, compiled, dtype_name, randn, row_passes, shape_name
 
 
 def stock(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return (
-        torch.nn.functional.layer_norm(x.movedim(1, -1), weight.shape, weight, bias)
-        .movedim(-1, 1)
-        .contiguous()
-    )
+    result = torch.nn.functional.layer_norm(x.movedim(1, -1), weight.shape, weight, bias).movedim(-1, 1)
+    return result.contiguous() if x.is_contiguous() else result
 
 
 def case(shape: tuple[int, ...], dtype: torch.dtype) -> Case:
@@ -26,7 +23,7 @@ def case(shape: tuple[int, ...], dtype: torch.dtype) -> Case:
         }
 
     return Case(
-        f"{'x'.join(map(str, shape))},{dtype_name(dtype)}",
+        f"{shape_name(shape)},{dtype_name(dtype)}",
         lambda: [randn(*each, dtype=dtype) for each in (shape, shape[1:2], shape[1:2])],
         contenders,
         row_passes(math.prod(shape) * dtype.itemsize),

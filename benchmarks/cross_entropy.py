@@ -4,12 +4,12 @@ import torch
 from torch import bfloat16, float32
 
 import paddle_ops as po
-from benchmarks.case import Case, Function, compiled, dtype_name, randn
+from benchmarks.case import DEVICE, Case, Function, compiled, dtype_name, randn, shape_name
 
 
 def case(shape: tuple[int, ...], dtype: torch.dtype) -> Case:
     def contenders() -> dict[str, Function]:
-        target = torch.randint(shape[1], (shape[0], *shape[2:]), device="cuda")
+        target = torch.randint(shape[1], (shape[0], *shape[2:]), device=DEVICE)
         found = {
             "paddle_ops": lambda x: po.cross_entropy(x, target),
             "torch": lambda x: torch.nn.functional.cross_entropy(x, target),
@@ -18,7 +18,7 @@ def case(shape: tuple[int, ...], dtype: torch.dtype) -> Case:
 
     size = math.prod(shape) * dtype.itemsize
     return Case(
-        f"{'x'.join(map(str, shape))},{dtype_name(dtype)}",
+        f"{shape_name(shape)},{dtype_name(dtype)}",
         lambda: [randn(*shape, dtype=dtype)],
         contenders,
         {"forward": size, "forward+backward": 3 * size},

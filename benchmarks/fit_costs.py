@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import math
 import random
 import statistics
 import sys
@@ -15,6 +14,7 @@ import torch
 from scipy.optimize import least_squares
 
 import paddle_ops as po
+from benchmarks.case import draw_size
 from benchmarks.timing import Call, device_microseconds, sets_for
 from paddle_ops._extension import extension
 
@@ -24,12 +24,6 @@ SLOWEST_TIMED = 4  # times the best estimate: slower plans are never chosen, and
 GEMM_HANDICAP = 1.1  # cuBLAS's times scatter, so its plan should win only where it clearly does
 OUTLIER = 0.1  # relative errors beyond this count linearly
 INERTIA = 0.02  # keeps a constant where it is if the timings say little about it
-
-
-def draw_size(generator: random.Random, low: int, high: int) -> int:
-    """Uniform in its logarithm, and mostly in whole packs, as real sizes are."""
-    size = round(math.exp(generator.uniform(math.log(low), math.log(high))))
-    return size if size < 16 or generator.random() < 0.15 else size // 8 * 8
 
 
 def draw_precision(generator: random.Random) -> tuple[torch.dtype, bool]:

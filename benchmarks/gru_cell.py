@@ -4,7 +4,7 @@ import torch
 from torch import bfloat16, float32
 
 import paddle_ops as po
-from benchmarks.case import Case, Function, dtype_name, randn
+from benchmarks.case import DEVICE, Case, Function, dtype_name, randn
 
 
 class WithMemory(torch.nn.Module):
@@ -21,7 +21,7 @@ class WithMemory(torch.nn.Module):
 def case(kind: str, batch: int, hidden: int, dtype: torch.dtype) -> Case:
     def contenders() -> dict[str, Function]:
         ours, stock = (
-            getattr(nn, kind)(hidden, hidden, device="cuda", dtype=dtype) for nn in (po.nn, torch.nn)
+            getattr(nn, kind)(hidden, hidden, device=DEVICE, dtype=dtype) for nn in (po.nn, torch.nn)
         )
         ours.load_state_dict(stock.state_dict())
         wrap = WithMemory if kind == "LSTMCell" else lambda cell: cell

@@ -8,7 +8,7 @@ from torch import Tensor, float32
 from torch.nn.utils.rnn import PackedSequence
 
 import paddle_ops as po
-from benchmarks.case import Case, Function, dtype_name, randn
+from benchmarks.case import DEVICE, Case, Function, dtype_name, randn
 
 TF32_UNIT = 2**-10
 STEPS_PER_GRAPH = 256  # cuDNN launches kernels at every step, and large graphs are slow to build
@@ -28,7 +28,7 @@ class OutputOf(torch.nn.Module):
 def contenders(
     kind: str, *sizes: int, batch_sizes: Tensor | None = None, **options: Any
 ) -> dict[str, Function]:
-    ours, stock = (getattr(nn, kind)(*sizes, device="cuda", **options) for nn in (po.nn, torch.nn))
+    ours, stock = (getattr(nn, kind)(*sizes, device=DEVICE, **options) for nn in (po.nn, torch.nn))
     ours.load_state_dict(stock.state_dict())
     modules = {"paddle_ops": ours, "torch": stock}
     if kind == "GRU":

@@ -100,7 +100,7 @@ def measure(case: Case, pass_name: str, skipped: Collection[str]) -> Iterator[Me
         with torch.no_grad():
             outputs = run_pass(contenders[OURS], inputs, None)
         size = sum(x.nbytes for x in inputs + outputs) * (2 if backward else 1)
-        return inputs, list(map(torch.randn_like, outputs)) if backward else None, size
+        return inputs, list(map(case.make_gradient, outputs)) if backward else None, size
 
     inputs, seeds, size = make_set()
     sets = [(inputs, seeds), *(make_set()[:2] for _ in range(min(timing.sets_for(size), case.most_sets) - 1))]

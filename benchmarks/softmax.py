@@ -5,7 +5,7 @@ import torch
 from torch import bfloat16, float16, float32
 
 import paddle_ops as po
-from benchmarks.case import Case, Function, compiled, dtype_name, randn, row_passes
+from benchmarks.case import Case, Function, compiled, dtype_name, randn, row_passes, shape_name
 
 
 def case(shape: tuple[int, ...], dim: int, dtype: torch.dtype) -> Case:
@@ -16,7 +16,7 @@ def case(shape: tuple[int, ...], dim: int, dtype: torch.dtype) -> Case:
             found["liger"] = importlib.import_module("liger_kernel.ops.softmax").LigerSoftmaxFunction.apply
         return found
 
-    name = f"{'x'.join(map(str, shape))},dim={dim},{dtype_name(dtype)}"
+    name = f"{shape_name(shape)},dim={dim},{dtype_name(dtype)}"
     return Case(
         name, lambda: [randn(*shape, dtype=dtype)], contenders, row_passes(math.prod(shape) * dtype.itemsize)
     )
