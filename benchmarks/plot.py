@@ -15,6 +15,10 @@ from benchmarks.widths import FEW_ROWS
 
 HEADLINE_OPS = ["gru", "lstm", "rnn", "softmax", "cross_entropy", "layer_norm", "rms_norm", "cast", "fc"]
 ROW_OPS = ["softmax", "layer_norm"]
+CONVERTED = "convert+override"
+REWRITTEN_MODELS = ["policy"]  # its gain takes an edit of the model as well, so the plot leaves it out
+CLOCKS = {"ms": "wall time", "kernel_ms": "GPU time"}
+HALF_PAGE = (6.4, 5.2)  # inches: the README puts two plots side by side
 STYLES = {
     "floor": {"color": "0.6", "linestyle": "--"},
     "paddle_ops": {"color": "C3", "linewidth": 2.5},
@@ -53,20 +57,61 @@ def speedups_of(rows: list[Row]) -> dict[str, list[tuple[float, float]]]:
     return speedups
 
 
+def model_speedups_of(rows: list[Row]) -> dict[tuple[str, str], dict[str, float]]:
+    """By contender and clock, each model's speed-up over eager torch."""
+    eager = {row["model"]: row for row in rows if row["contender"] == "eager"}
+    speedups: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
+    for row, clock in itertools.product(rows, CLOCKS):
+        speedups[row["contender"], clock][row["model"]] = float(eager[row["model"]][clock]) / float(
+            row[clock]
+        )
+    return speedups
+
+
+def style_speedup_axes(axes: pyplot.Axes, title: str) -> None:
+    axes.axvline(1, color="0.4", linewidth=1)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.set_title(title, fontsize=10)
+    axes.grid(alpha=0.3)
+    axes.set_axisbelow(True)
+
+
+def draw_models(speedups: dict[tuple[str, str], dict[str, float]], image: Path) -> None:
+    figure, both = pyplot.subplots(1, 2, figsize=HALF_PAGE, sharex=True, sharey=True, layout="constrained")
+    in_wall_time = speedups[CONVERTED, "ms"]
+    models = sorted(in_wall_time, key=in_wall_time.get)
+    for axes, (clock, title) in zip(both, CLOCKS.items(), strict=True):
+        ours, compiled = speedups[CONVERTED, clock], speedups["torch.compile", clock]
+        lengths = [ours[model] - 1 for model in models]
+        bars = axes.barh(models, lengths, left=1, height=0.6, color="C3", label="convert and override")
+        for bar, model in zip(bars, models, strict=True):
+            # At the right edge, where no marker can hide it.
+            place = 0.99, bar.get_center()[1]
+            axes.text(
+                *place, f"{ours[model]:.2f}x", transform=axes.get_yaxis_transform(), ha="right", va="center"
+            )
+        axes.plot(
+            compiled.values(), compiled.keys(), "k|", markeredgewidth=2, label="torch.compile, where timed"
+        )
+        style_speedup_axes(axes, title)
+    both[0].set_xlim(0.5, 2.5 * max(in_wall_time.values()))
+    both[0].margins(y=0.02)
+    figure.suptitle("Whole models: speed-up over eager torch")
+    figure.legend(*both[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
+    figure.savefig(image, dpi=90)
+
+
 def draw_speedups(speedups: dict[str, list[tuple[float, float]]], image: Path) -> None:
-    figure, both = pyplot.subplots(1, 2, figsize=(10, 3.6), sharey=True, layout="constrained")
+    figure, both = pyplot.subplots(1, 2, figsize=HALF_PAGE, sharey=True, layout="constrained")
     for column, (axes, title) in enumerate(
-        zip(both, ["eager torch", "the best peer of each case"], strict=True)
+        zip(both, ["over eager torch", "over the best peer of each case"], strict=True)
     ):
-        axes.axvline(1, color="0.4", linewidth=1)
         for op in reversed(HEADLINE_OPS):
             ratios = [pair[column] for pair in speedups[op]]
             axes.plot(ratios, [op] * len(ratios), "o", color="C3", alpha=0.45)
-        axes.set_xscale("log", base=2)
-        axes.xaxis.set_major_formatter("{x:g}x")
-        axes.margins(y=0.12)
-        axes.set_title(f"Speed-up over {title}", fontsize=10)
-        axes.grid(alpha=0.3)
+        style_speedup_axes(axes, title)
+    figure.suptitle("Kernels: speed-up in device time")
     figure.savefig(image, dpi=90)
 
 
@@ -89,22 +134,24 @@ def draw_widths(curves: Curves, image: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.plot", description=__doc__)
-    parser.add_argument("csv", type=Path, nargs="+", help="written by `python -m benchmarks`")
+    parser.add_argument(
+        "csv", type=Path, nargs="+", help="written by `python -m benchmarks`, or `benchmarks.models`"
+    )
     parser.add_argument("--folder", type=Path, default=Path("docs"))
     arguments = parser.parse_args()
-    rows = [
-        row
-        for path in arguments.csv
-        for row in csv.DictReader(path.read_text().splitlines())
-        if row["device_us"]
-    ]
-    speedups, curves = speedups_of(rows), curves_of(rows)
-    if not speedups and not curves:
-        parser.error("no results of the headline ops, or of softmax_sweep or layer_norm_sweep, found")
-    if speedups:
-        draw_speedups(speedups, arguments.folder / "speedups.png")
-    if curves:
-        draw_widths(curves, arguments.folder / "widths.png")
+    rows = [row for path in arguments.csv for row in csv.DictReader(path.read_text().splitlines())]
+    of_kernels = [row for row in rows if row.get("device_us")]
+    of_models = [row for row in rows if "model" in row and row["model"] not in REWRITTEN_MODELS]
+    plots = {
+        "models.png": (draw_models, model_speedups_of(of_models)),
+        "speedups.png": (draw_speedups, speedups_of(of_kernels)),
+        "widths.png": (draw_widths, curves_of(of_kernels)),
+    }
+    if not any(data for _, data in plots.values()):
+        parser.error("no results of models, the headline ops, softmax_sweep or layer_norm_sweep found")
+    for name, (draw, data) in plots.items():
+        if data:
+            draw(data, arguments.folder / name)
 
 
 main()
