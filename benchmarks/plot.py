@@ -62,9 +62,8 @@ def model_speedups_of(rows: list[Row]) -> dict[tuple[str, str], dict[str, float]
     eager = {row["model"]: row for row in rows if row["contender"] == "eager"}
     speedups: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
     for row, clock in itertools.product(rows, CLOCKS):
-        speedups[row["contender"], clock][row["model"]] = float(eager[row["model"]][clock]) / float(
-            row[clock]
-        )
+        model = row["model"]
+        speedups[row["contender"], clock][model] = float(eager[model][clock]) / float(row[clock])
     return speedups
 
 

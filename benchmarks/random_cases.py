@@ -105,17 +105,14 @@ def varied(
         values = torch.randn_like(output, memory_format=torch.contiguous_format)
         return LAYOUTS[of_gradient](values) if output.dim() else values
 
+    tolerance = recurrent.TF32_UNIT if matmul_tf32 else case.tolerance
     changed = dataclasses.replace(
         case,
         name=f"{case.name}{',tf32' * matmul_tf32},{'/'.join(of_inputs)},gradient={of_gradient}",
         make_inputs=make_inputs,
         make_gradient=make_gradient,
         passes=passes,
-        tolerance=FLOAT64_UNIT
-        if dtype == float64
-        else recurrent.TF32_UNIT
-        if matmul_tf32
-        else case.tolerance,
+        tolerance=FLOAT64_UNIT if dtype == float64 else tolerance,
     )
     return Drawn(changed, matmul_tf32)
 
@@ -123,9 +120,8 @@ def varied(
 def draw_softmax(generator: random.Random) -> Drawn:
     dtype, kind = generator.choice(FLOATS), generator.choice(["rows", "rows", "columns", "images"])
     if kind == "images":
-        return varied(
-            generator, softmax.case(sizes(generator, 256, 4096, 1 << 18), 1, dtype), dtype, IMAGE_LAYOUTS
-        )
+        shape = sizes(generator, 256, 4096, 1 << 18)
+        return varied(generator, softmax.case(shape, 1, dtype), dtype, IMAGE_LAYOUTS)
     shape = sizes(generator, 1 << 20, 1 << 20)
     return varied(generator, softmax.case(shape, -1 if kind == "rows" else 0, dtype), dtype)
 
