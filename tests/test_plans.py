@@ -34,6 +34,13 @@ WIDTHS = sorted(
 )
 
 
+def assert_covers_a_row(plan, width):
+    assert plan["slice_packs"] <= plan["lanes"] * plan["packs"]
+    assert (plan["slices"] - 1) * plan["slice_packs"] < width // plan["width"]
+    assert plan["slices"] * plan["slice_packs"] >= width // plan["width"]
+    assert width % plan["width"] == 0 or plan["lanes"] >= plan["width"], "too few lanes for an edge"
+
+
 def assert_launchable(shape, card):
     assert 0 < shape.grid < 2**31
     assert 0 < shape.block <= 1024
@@ -55,10 +62,7 @@ def test_row_plans_cover_the_matrix(card, backward):
             assert_launchable(shape, card)
             assert shape.block == plan["lanes"] * plan["rows_per_block"]
             assert shape.block % 32 == 0
-            assert plan["slice_packs"] <= plan["lanes"] * plan["packs"]
-            assert (plan["slices"] - 1) * plan["slice_packs"] < width // plan["width"]
-            assert plan["slices"] * plan["slice_packs"] >= width // plan["width"]
-            assert width % plan["width"] == 0 or plan["lanes"] >= plan["width"], "too few lanes for an edge"
+            assert_covers_a_row(plan, width)
             assert shape.cooperative == (strategy == "grid")
             assert strategy != "grid" or plan["slices"] <= shape.block
             assert strategy != "grid" or shape.grid * shape.block <= 1024 * card.sm_count
@@ -120,16 +124,9 @@ def test_stream_plans_cover_the_matrix(card):
     for rows, width, dtype in itertools.product([1, 7, 1025], WIDTHS, DTYPES):
         plan = plans.cross_entropy(card, rows, width, 1, dtype, False)
         assert_launchable(plan["shape"], card)
-        assert plan["shape"].block in range(32, 257, 32) and plan["splits"] <= min(
-            plan["slices"], plan["lanes"]
-        )
-        assert plan["slice_packs"] <= plan["lanes"] * plan["packs"]
-        assert (
-            (plan["slices"] - 1) * plan["slice_packs"]
-            < width // plan["width"]
-            <= plan["slices"] * plan["slice_packs"]
-        )
-        assert width % plan["width"] == 0 or plan["lanes"] >= plan["width"], "too few lanes for an edge"
+        assert plan["shape"].block in range(32, 257, 32)
+        assert plan["splits"] <= min(plan["slices"], plan["lanes"])
+        assert_covers_a_row(plan, width)
 
 
 @pytest.mark.parametrize("offset", [0, 1, 3])
