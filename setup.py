@@ -16,7 +16,6 @@ import core
 import toolchain
 
 CSRC = Path("csrc")
-OLDEST_TORCH = "2.11"
 
 
 def targets_for(toolkit: toolchain.Toolkit) -> list[str]:
@@ -53,7 +52,7 @@ class BuildBoth(cpp_extension.BuildExtension):
         facts = {
             "version": self.distribution.get_version(),
             "torch": [torch.__version__, torch.version.git_version, torch.version.cuda],
-            "oldest_torch": OLDEST_TORCH,
+            "oldest_torch": toolchain.OLDEST_TORCH,
             "cuda_major": cuda[0] if cuda else None,
             "architectures": targets,
         }
@@ -64,8 +63,10 @@ class BuildBoth(cpp_extension.BuildExtension):
             install(Path("paddle_ops", "_build"), library, facts)
 
 
-if torch.__version__ < OLDEST_TORCH:
-    sys.exit(f"paddle_ops needs torch {OLDEST_TORCH} or later, but {torch.__version__} is installed.")
+if torch.__version__ < toolchain.OLDEST_TORCH:
+    sys.exit(
+        f"paddle_ops needs torch {toolchain.OLDEST_TORCH} or later, but {torch.__version__} is installed."
+    )
 
 extension = cpp_extension.CppExtension(
     "paddle_ops._C",

@@ -10,14 +10,16 @@ import sys
 from typing import Any
 
 from setuptools.build_meta import *  # noqa: F403
-from toolchain import cuda_for_kernels, find_toolkit
+from toolchain import OLDEST_TORCH, cuda_for_kernels, find_toolkit
 
 NVCC_WHEELS = "cuda-toolkit[nvcc,crt,nvvm,cccl,cudart]"
 
 
 def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:
     if importlib.util.find_spec("torch") is None:
-        return ["torch", NVCC_WHEELS]  # torch pins the toolkit's version; the extras add its compiler
+        # torch pins the toolkit's version, and the extras add its compiler. Without the bound, pip would
+        # keep the newest toolkit, and go back to a torch so old that it pins none.
+        return [f"torch>={OLDEST_TORCH}", NVCC_WHEELS]
     cuda = cuda_for_kernels()
     # NVIDIA's wheels hold nvcc from CUDA 13 on. For older ones setup.py asks for a toolkit.
     if cuda is None or cuda[0] < 13 or find_toolkit(cuda[0]):

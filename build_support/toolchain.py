@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+OLDEST_TORCH = "2.11"
 OLDEST_NVCC = (12, 5)  # the first with cudaGetDriverEntryPointByVersion
 
 # Used with no GPU in sight. 8.0 code also runs on 8.6 and 8.9, and newer cards compile the PTX.

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from packaging.requirements import Requirement
 
 import paddle_ops as po
 from build_support import toolchain
@@ -107,6 +108,17 @@ def test_an_unfit_nvcc_is_refused(fake_nvcc, minor, major, needed):
 def test_visible_cards(fake_nvcc, cards, architectures):
     fake_nvcc(5)
     assert toolchain.require_toolkit(12).architectures_for(cards) == architectures
+
+
+def test_a_build_that_sees_no_torch_asks_for_a_supported_one():
+    code = (
+        "import backend, sys; sys.modules['torch'] = None; print(backend.get_requires_for_build_wheel()[0])"
+    )
+    asked = Requirement(
+        subprocess.check_output([sys.executable, "-c", code], cwd=ROOT / "build_support", text=True).strip()
+    )
+    assert asked.name == "torch"
+    assert list(asked.specifier.filter(["2.10.0", "2.11.0", "3.0.0"])) == ["2.11.0", "3.0.0"]
 
 
 @pytest.mark.parametrize(("version", "accepted"), [("2.9.1+cu128", False), ("3.0.0a0+git1", True)])
