@@ -197,9 +197,9 @@ def _layer_norm_forward(
         y = y * weight.reshape(shape)
     if bias is not None:
         y = y + bias.reshape(shape)
-    return y.to(dtype), *(
-        each.squeeze(axes) if statistics else each.new_empty(0) for each in (mean, variance)
-    )
+    # Inductor cancels a view, but not a squeeze, against the backward pass's. Both passes then share `y`.
+    others = (*input.shape[:axis], *input.shape[end:])
+    return y.to(dtype), *(each.view(others) if statistics else each.new_empty(0) for each in (mean, variance))
 
 
 def _add_norm_forward(

@@ -10,7 +10,10 @@ import torch
 from support import kernels, outputs_and_gradients, randn
 from test_integration import OPS, describe, make
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.compile_utils import fx_graph_cse
 from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.fx_passes.joint_graph import joint_graph_passes
+from torch._inductor.virtualized import V
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
@@ -164,6 +167,21 @@ def test_layer_norms_decomposition_computes_layer_norm():
     torch.testing.assert_close(results, po.layer_norm_forward(x, weight, bias, 0.1, 1))
     grads = decomposed("_layer_norm_backward", seed, x, *results[1:], weight, 0.1, 1, x.dtype, [True] * 3)
     torch.testing.assert_close(list(grads), want[1:])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_inductor_sees_that_both_passes_of_layer_norm_normalise_alike(dtype):
+    def both_passes(x, weight, seed):
+        output, *statistics = decomposed("_layer_norm_forward", x, weight, None, 0.1, 2, dtype, True)
+        return output, decomposed(
+            "_layer_norm_backward", seed, x, *statistics, weight, 0.1, 2, dtype, [True] * 3
+        )
+
+    tensors = [randn(*shape, dtype=dtype, device="cpu") for shape in [(4, 5, 6), (6,), (4, 5, 6)]]
+    graph = make_fx(both_passes, select_decomp_table(), tracing_mode="fake")(*tensors)
+    with V.set_fake_mode(next(iter(graph.graph.nodes)).meta["val"].fake_mode):
+        merged = fx_graph_cse(joint_graph_passes(graph).graph)
+    assert [node.target for node in merged.nodes].count(torch.ops.aten.rsqrt.default) == 1
 
 
 @pytest.mark.parametrize("name", [name for name in OPS if re.search("norm$|cross_entropy|gated", name)])
