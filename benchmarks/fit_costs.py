@@ -15,19 +15,23 @@ from scipy.optimize import least_squares
 
 import paddle_ops as po
 from benchmarks.case import draw_size
+from benchmarks.random_cases import product_sizes
 from benchmarks.timing import Call, device_microseconds, sets_for
 from paddle_ops._extension import extension
 
 Plan = dict[str, Any]
 
 SLOWEST_TIMED = 4  # times the best estimate: slower plans are never chosen, and take longest to time
-GEMM_HANDICAP = 1.1  # cuBLAS's times scatter, so its plan should win only where it clearly does
+CONTENDER, OTHERS_WEIGHT = 1.5, 0.4  # plans over this many times the fastest's time count for less
 OUTLIER = 0.1  # relative errors beyond this count linearly
 INERTIA = 0.02  # keeps a constant where it is if the timings say little about it
 
 
 def draw_precision(generator: random.Random) -> tuple[torch.dtype, bool]:
-    return generator.choice([(torch.bfloat16, False)] * 2 + [(torch.float32, False), (torch.float32, True)])
+    return generator.choice(
+        [(torch.bfloat16, False)] * 3
+        + [(torch.float32, False), (torch.float32, True), (torch.float64, False)]
+    )
 
 
 @dataclass
@@ -39,29 +43,38 @@ class Fc:
     tf32: bool
     transposed: bool
     activation: str
+    transposed_input: bool = False
 
     estimates_whole_call: ClassVar = True
 
     @classmethod
     def draw(cls, generator: random.Random) -> "Fc":
-        slim, tall = generator.choice([1, *(draw_size(generator, 2, 8192) for _ in range(7))]), 16384
-        m, n = generator.sample([slim, draw_size(generator, 64, tall)], 2)
-        options = generator.random() < 0.5, generator.choice(["identity", "relu", "gelu"])
-        return cls(m, draw_size(generator, 64, 8192), n, *draw_precision(generator), *options)
+        """Half are shaped like a model's, and the others are as `never_slower` draws them."""
+        if generator.random() < 0.5:
+            slim = generator.choice([1, *(draw_size(generator, 2, 8192) for _ in range(7))])
+            k, tall = (draw_size(generator, 256, most, unit=128) for most in (8192, 16384))
+            m, n = (slim, tall) if generator.random() < 0.75 else (tall, slim)
+        else:
+            m, k, n = product_sizes(generator)
+        options = generator.random() < 0.7, generator.choice(["identity", "relu", "gelu"])
+        return cls(m, k, n, *draw_precision(generator), *options, generator.random() < 0.1)
 
     def plans(self, card: Any, trial: Any = None) -> list[Plan]:
         problem = (self.m, self.k, self.n, self.dtype, self.transposed, self.activation, self.tf32)
-        return extension.plans.fc(card, *problem, trial)
+        return extension.plans.fc(card, *problem, trial, self.transposed_input)
 
     def calls(self, device: str) -> list[Call]:
         torch.backends.cuda.matmul.allow_tf32 = self.tf32
         m, k, n = self.m, self.k, self.n
-        op, shapes = (
-            (po.linear, [(m, k), (n, k), (n,)]) if self.transposed else (po.fc, [(m, k), (k, n), (n,)])
-        )
         sets = sets_for((m * k + k * n + m * n) * self.dtype.itemsize)
         make = functools.partial(torch.randn, dtype=self.dtype, device=device)
-        return [functools.partial(op, *map(make, shapes), self.activation) for _ in range(sets)]
+
+        def call() -> Call:
+            input = make(k, m).T if self.transposed_input else make(m, k)
+            weight = make(n, k) if self.transposed else make(k, n).T
+            return functools.partial(po.linear, input, weight, make(n), self.activation)
+
+        return [call() for _ in range(sets)]
 
 
 @dataclass
@@ -73,6 +86,7 @@ class Recurrent:
     tf32: bool
     reset_after: bool
     backward: bool
+    has_state: bool = True
 
     steps: ClassVar = 48
     estimates_whole_call: ClassVar = False  # what every plan spends alike is left out
@@ -104,14 +118,35 @@ class Recurrent:
         )
         make = functools.partial(torch.randn, dtype=self.dtype, device=device)
         x, state = make(self.steps, self.batch, self.hidden), make(1, self.batch, self.hidden)
-        forward = functools.partial(layer, x, (state, state.clone()) if self.cell == "lstm" else state)
+        states = (state, state.clone()) if self.cell == "lstm" else state
+        forward = functools.partial(layer, x, states if self.has_state else None)
         if not self.backward:
             return [forward]
         state.requires_grad_()
         return [functools.partial(torch.autograd.grad, forward()[0], state, x, retain_graph=True)]
 
 
-MODELS = {"fc": Fc, "rnn": Recurrent}
+class Step(Recurrent):
+    steps = 1
+    estimates_whole_call = True
+
+    @classmethod
+    def draw(cls, generator: random.Random) -> "Step":
+        """Of over four sequences, and reset-after: for the others, the planner overrules the ranking."""
+        sizes = draw_size(generator, 5, 4096), draw_size(generator, 8, 2048)
+        cell = generator.choice(["gru", "lstm", "rnn"])
+        # Without a state there is one GEMM less, which tells its latency from that of the last launch.
+        has_state = generator.random() < 0.7
+        return cls(
+            cell, *sizes, *draw_precision(generator), reset_after=True, backward=False, has_state=has_state
+        )
+
+    def plans(self, card: Any, trial: Any = None) -> list[Plan]:
+        options = (self.dtype, self.tf32, self.reset_after, self.cell, self.has_state)
+        return extension.plans.rnn_step(card, self.batch, self.hidden, *options, trial)
+
+
+MODELS: dict[str, type[Fc | Recurrent]] = {"fc": Fc, "rnn": Recurrent, "step": Step}
 
 
 @dataclass
@@ -125,12 +160,10 @@ class Timed:
         return np.array([plan["microseconds"] for plan in self.problem.plans(card, trial)[: len(self.times)]])
 
     def errors(self, card: Any, trial: Any) -> np.ndarray:
-        plans = self.problem.plans(card, trial)[: len(self.times)]
-        targets = self.times * [GEMM_HANDICAP if plan["strategy"] == "gemm" else 1 for plan in plans]
-        excess = np.array([plan["microseconds"] for plan in plans]) - targets
+        excess = self.estimates(card, trial) - self.times
         if not self.problem.estimates_whole_call:
-            excess -= np.average(excess, weights=1 / targets**2)
-        return excess / targets
+            excess -= np.average(excess, weights=1 / self.times**2)
+        return excess / self.times * np.where(self.times < CONTENDER * self.times.min(), 1, OTHERS_WEIGHT)
 
 
 def time_plans(

@@ -82,6 +82,10 @@ def product_fits(m: int, k: int, n: int) -> bool:
     return max(m * k, k * n, m * n) <= MOST_ELEMENTS and m * k * n <= MOST_MULTIPLICATIONS
 
 
+def product_sizes(generator: random.Random) -> tuple[int, ...]:
+    return sizes(generator, 1 << 17, 1 << 14, 1 << 17, fits=product_fits)
+
+
 def varied(
     generator: random.Random,
     case: Case,
@@ -163,7 +167,7 @@ def draw_cast(generator: random.Random) -> Drawn:
 
 def draw_product(make: Callable[..., Case], generator: random.Random) -> Drawn:
     dtype = generator.choice(FLOATS)
-    case = make(*sizes(generator, 1 << 17, 1 << 14, 1 << 17, fits=product_fits), dtype)
+    case = make(*product_sizes(generator), dtype)
     return varied(
         generator, case, dtype, operands=2, matmul_tf32=dtype == float32 and generator.random() < 0.5
     )

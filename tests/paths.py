@@ -470,23 +470,29 @@ def recurrent_paths(dtype, sizes=RECURRENT_SIZES, cards=CARDS[::2], maskings=(Fa
 
 gru_paths = functools.partial(recurrent_paths, cells=CELLS[:2])
 
-# A single step has no ranked plans. By name, the batch and hidden size that reach each of its kernels.
-STEPS = {"dot": (1, 16), "dot_odd": (1, 13), "dots": (3, 16), "dots_odd": (3, 13)}
-STEPS |= {"tiles": (40, 64), "large_tiles": (600, 128)}
-# On Hopper's tensor cores a cell with one exchange takes wgmma, unless its sizes are odd.
-STEPS |= {"tiles_odd": (40, 61), "large_tiles_odd": (600, 125)}
+# The batches and hidden sizes that reach all of each kernel for a single step.
+STEPS = {
+    "dots": [(1, 16), (1, 13), (3, 16), (3, 13)],
+    "wgmma": [(40, 64), (600, 128)],
+    "gemms": [(9, 16), (9, 13)],
+}
+STEPS |= {"tiles": [(40, 64), (40, 61)], "large_tiles": [(140, 64), (140, 61)]}
 
 
 def step_paths(dtype):
-    for (name, (batch, hidden)), tf32, (op, options) in itertools.product(
-        STEPS.items(), tf32_settings(dtype), CELLS
-    ):
-        strategy = "_".join(
-            ["step", name] + ["tf32"] * tf32 + ["before"] * (not options.get("reset_after", True))
-        )
-        yield Path(
-            op, recurrent_shapes(op, 1, batch, hidden, hidden), dtype, [strategy], options=options, tf32=tf32
-        )
+    for (name, sizes), tf32, (op, options) in itertools.product(STEPS.items(), tf32_settings(dtype), CELLS):
+        reset_after = options.get("reset_after", True)
+        for batch, hidden in sizes:
+            ranked = plans.rnn_step(CARDS[0].limits(), batch, hidden, dtype, tf32, reset_after, op)
+            names = [plan["strategy"] for plan in ranked]
+            if name not in names:
+                continue
+            words = (
+                ["step", name] + ["one"] * (batch == 1) + ["tall"] * (batch > 512) + ["odd"] * (hidden % 2)
+            )
+            strategy = "_".join(words + ["tf32"] * tf32 + ["before"] * (not reset_after))
+            shapes = recurrent_shapes(op, 1, batch, hidden, hidden)
+            yield Path(op, shapes, dtype, [strategy], options=options, rank=names.index(name), tf32=tf32)
 
 
 def stack_path(dtype, mode, layout, hidden, drops=False, layers=3, rank=1, card=CARDS[0]):
@@ -564,6 +570,8 @@ def cast_every_pair():
         x = torch.ones(1001, dtype=source).cuda()
         for view in (x, x[1:], x[::2]):
             po.cast(view, target)
+    for dtype in FLOATS:  # to itself, which aligns an operand
+        po.layer_norm(torch.ones(1001, dtype=dtype).cuda()[1:], 1000)
 
 
 def launch(path):

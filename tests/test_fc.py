@@ -11,6 +11,7 @@ from support import (
     outputs_and_gradients,
     plan_rank,
     randn,
+    transposed,
 )
 from torch.nn import functional
 
@@ -91,6 +92,21 @@ def test_every_plan(layout, dtype, shape):
     oracle = Oracle(lambda *args: functional.silu(functional.linear(*args)), tensors, units=2)
     for fn, name in each_plan(tensors, layout):
         oracle.check(lambda *args, fn=fn: fn(*args, "silu"), label=name)
+
+
+@pytest.mark.gpu
+@floats
+@pytest.mark.parametrize(
+    "shape", [(7, 1001, 333), (16, 512, 64), (3001, 136, 5), (2048, 77, 1), (600, 520, 264)], ids=str
+)
+def test_every_plan_reads_a_transposed_input_in_place(dtype, shape):
+    x, *others = inputs(*shape, dtype)
+    oracle = Oracle(functional.linear, [transposed(x), *others], units=2)
+    for rank in range(
+        len(extension.plans.fc(card(), *shape, dtype, True, "identity", transposed_input=True))
+    ):
+        with plan_rank(rank):
+            assert not {"transpose", "copy_strided"} & set(kernels(oracle.check, po.linear))
 
 
 @pytest.mark.gpu

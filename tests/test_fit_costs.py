@@ -12,6 +12,12 @@ from benchmarks import fit_costs
 from benchmarks.timing import device_microseconds
 
 H100 = CARDS["H100"]
+STEP_KERNELS = {
+    "dots": "single_step",
+    "tiles": "tiled_step",
+    "large_tiles": "tiled_step",
+    "gemms": "gemm_step",
+}
 pytestmark = pytest.mark.usefixtures("matmul_flag_restored")
 
 
@@ -25,23 +31,23 @@ def imagined_times(problem, values):
     truth.values = values
     ranked = problem.plans(H100, truth)
     times = np.array([plan["microseconds"] for plan in ranked])
-    times /= [fit_costs.GEMM_HANDICAP if plan["strategy"] == "gemm" else 1 for plan in ranked]
     return times if problem.estimates_whole_call else times + 20 - min(0, times.min())
 
 
 @pytest.mark.parametrize(
     ("op", "changed"),
     [
-        ("fc", {"skinny.latency": 4, "split.fetch": 0.2, "gemm.half_latency": 2}),
+        ("fc", {"skinny.latency": 4, "split.fetch": 0.4, "gemm.half_latency": 1.5}),
         ("rnn", {"grid.polled_latency": 0.3, "cluster.latency": 0.6, "mma.round": 0.2}),
+        ("step", {"step_dots.block": 0.05, "wgmma_tile.start": 5, "step_gemms.finish": 0.8}),
     ],
 )
 def test_the_fit_finds_changed_constants_and_keeps_the_others(op, changed):
-    samples = [fit_costs.Timed(problem, imagined_times(problem, changed)) for problem in problems(op, 40)]
+    samples = [fit_costs.Timed(problem, imagined_times(problem, changed)) for problem in problems(op, 80)]
     fitted = fit_costs.fit(samples, H100)
     assert fitted.values == pytest.approx(fit_costs.constants_in(samples, H100).values | changed, rel=0.05)
     before, after = (max(fit_costs.losses(samples, H100, constants)) for constants in (None, fitted))
-    assert before > fit_costs.GEMM_HANDICAP > after
+    assert before > 1.1 > after
 
 
 @pytest.mark.parametrize("op", fit_costs.MODELS)
@@ -68,10 +74,11 @@ def test_each_timing_is_of_the_plan_that_it_is_fitted_to(op):
         ran.append(" ".join(kernels(calls[0])))
         return device_microseconds(calls)
 
+    kernel_of = STEP_KERNELS if op == "step" else {"fused": "wgmma"}
     for problem in problems(op, 2):
         ran = []
         with torch.cuda.stream(torch.cuda.Stream()):
             timed = fit_costs.time_plans(problem, card(), "cuda", clock)
         assert (timed.times > 0).all()
         for plan, names in zip(problem.plans(card()), ran, strict=False):
-            assert plan["strategy"].replace("fused", "wgmma") in names
+            assert kernel_of.get(plan["strategy"], plan["strategy"]) in names

@@ -121,11 +121,12 @@ def test_full_precision_on_every_card(reset_after, dtype, capability):
     ("capability", "strategy"),
     [((9, 0), "persistent_cluster"), ((8, 0), "persistent_grid"), ((7, 0), "persistent_grid")],
 )
-def test_one_launch_for_the_whole_sequence(capability, strategy):
+@pytest.mark.parametrize(("dtype", "hidden"), [(torch.float32, 256), (torch.float64, 160)], ids=str)
+def test_one_launch_for_the_whole_sequence(capability, strategy, dtype, hidden):
     if capability == (9, 0) and not has_clusters():
         pytest.skip("needs clusters")
     with po.debug.limit_capability(capability):
-        launched = kernels(outputs_and_gradients, po.gru, inputs(100, 1, 16, 256))
+        launched = kernels(outputs_and_gradients, po.gru, inputs(100, 1, 16, hidden, dtype))
     assert [name for name in launched if name.startswith("gru")] == [
         f"gru_{strategy}",
         f"gru_grad_{strategy}",
@@ -149,7 +150,9 @@ def test_fallback_for_old_cards_and_large_sizes(capability, hidden):
     ids=["float32", "float16", "bfloat16", "float64", "tf32"],
 )
 @capabilities((9, 0), (8, 0))
-def test_single_step_is_one_or_two_launches(monkeypatch, dtype, use_tf32, reset_after, capability):
+def test_single_steps_are_accurate_and_small_ones_take_one_or_two_launches(
+    monkeypatch, dtype, use_tf32, reset_after, capability
+):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", use_tf32)
     eps = TF32_EPS if use_tf32 else None
     sizes = [(1, 256, 256), (7, 64, 128), (3, 5, 37), (900, 32, 64), (70, 1024, 1024), (333, 77, 101)]
@@ -159,7 +162,7 @@ def test_single_step_is_one_or_two_launches(monkeypatch, dtype, use_tf32, reset_
             check(tensors, eps, reset_after=reset_after)
             check(tensors, eps, reset_after=reset_after, **masks(1, batch))
             check([tensors[0], None, *tensors[2:4], None, None], eps, reset_after=reset_after)
-            if card().capability >= 80 or batch <= 4:
+            if batch <= 4 or (card().capability >= 80 and batch * hidden < 1000):
                 assert len(kernels(po.gru, *tensors, reset_after=reset_after)) == (1 if reset_after else 2)
 
 
@@ -175,6 +178,39 @@ def test_fused_steps(tf32, dtype, batch, size, hidden):
         assert kernels(po.gru, *tensors).count("gru_wgmma_step") == 5
         check(tensors, eps, resets=masks(5, batch)["resets"], activation="sigmoid")
         check([tensors[0].transpose(0, 1), None, *tensors[2:]], eps, reverse=True, batch_first=True)
+
+
+@pytest.mark.gpu
+@floats
+@pytest.mark.parametrize("rank", range(6))
+@pytest.mark.parametrize(("batch", "size", "hidden"), [(37, 64, 40), (300, 77, 101)])
+def test_every_kernel_for_a_single_step(batch, size, hidden, rank, dtype):
+    tensors = inputs(1, batch, size, hidden, dtype)
+    options = {"bidirectional": True, "device": "cuda"}
+    ours, exact = (
+        po.nn.LSTM(size, hidden, dtype=dtype, **options),
+        torch.nn.LSTM(size, hidden, **options).double(),
+    )
+    exact.load_state_dict(ours.state_dict())
+    states = [randn(2, batch, hidden, dtype=dtype) for _ in range(2)]
+    with plan_rank(rank):
+        check(tensors, **masks(1, batch))
+        check([tensors[0], None, *tensors[2:4], None, None])
+        got, want = (
+            outputs_and_gradients(
+                lambda x, *hx, layer=layer: layer(x, hx),
+                [x.to(layer.weight_hh_l0) for x in [tensors[0], *states]],
+                [torch.ones(1, batch, 2 * hidden, device="cuda"), *states],
+            )[0]
+            for layer in (ours, exact)
+        )
+    assert max(map(relative_error, got, want)) < max(4 * torch.finfo(dtype).eps, 1e-12)
+
+
+@pytest.mark.gpu
+def test_a_large_float64_step_goes_to_cublas():
+    launched = kernels(po.gru, *inputs(1, 1000, 1001, 1001, torch.float64))
+    assert launched == ["cublas_gemm", "cublas_gemm", "gru_gemm_step"]
 
 
 @pytest.mark.gpu
@@ -317,6 +353,22 @@ def test_dynamic_gru_with_only_empty_sequences(device):
     hidden.sum().backward()
     assert hidden.shape == (0, 4)
     assert torch.equal(weight.grad, torch.zeros_like(weight))
+
+
+@pytest.mark.gpu
+def test_stepwise_dynamic_gru_stops_at_the_longest_sequence_on_the_gpu():
+    lengths = torch.tensor([3, 0, 7, 5] * 10)
+    tensors = [randn(int(lengths.sum()), 24), randn(8, 24, scale=0.3)]
+
+    def run(device, seeds=None):
+        return outputs_and_gradients(
+            lambda x, weight: po.dynamic_gru(x, lengths.to(device), weight), tensors, seeds
+        )
+
+    with po.debug.limit_capability((6, 1)):
+        want, seeds = run("cpu")
+        assert all(map(torch.equal, run("cuda", seeds)[0], want))
+        assert kernels(run, "cuda") == kernels(run, "cpu")
 
 
 @pytest.mark.gpu

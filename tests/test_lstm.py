@@ -188,11 +188,19 @@ def test_projections_go_to_cudnn_only_where_it_is_faster_and_can_take_the_call()
 
 
 @pytest.mark.gpu
+def test_an_rnn_of_one_unit_keeps_full_precision_as_cudnn_does(tf32):
+    ours, exact = po.nn.RNN(520, 1, device="cuda"), torch.nn.RNN(520, 1, device="cuda", dtype=torch.float64)
+    exact.load_state_dict(ours.state_dict())
+    x = randn(2, 384, 520)
+    assert relative_error(ours(x)[0], exact(x.double())[0]) < TF32_EPS / 50
+
+
+@pytest.mark.gpu
 @floats
 @pytest.mark.parametrize("name", ["LSTMCell", "RNNCell"])
-def test_a_cell_is_one_launch(name, dtype):
+def test_a_small_cell_is_one_launch(name, dtype):
     cell = getattr(po.nn, name)(100, 256, device="cuda", dtype=dtype)
-    for batch in (1, 16, 1000):
+    for batch in (1, 16):
         x = randn(batch, 100, dtype=dtype)
         assert len(kernels(cell, x, cell(x))) == 1
 

@@ -71,7 +71,8 @@ def test_both_passes_run_our_kernels(name, dtype):
     fn, tensors = make(name, dtype)
     oracle = Oracle(fn, [misaligned(tensor) for tensor in tensors])
     with po.override():
-        assert ["grad" in kernel for kernel in kernels(oracle.check, fn)[:2]] == [False, True]
+        passes = [each for each in kernels(oracle.check, fn) if each != "cast_flat"]  # that aligns an operand
+    assert ["grad" in each for each in passes[:2]] == [False, True]
     assert not kernels(oracle.check, fn)
 
 

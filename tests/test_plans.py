@@ -73,9 +73,10 @@ def test_row_plans_cover_the_matrix(card, backward):
                 assert rows_at_once >= rows or strategy == "grid"
             else:
                 assert rows_at_once >= rows or rows_at_once * width % plan["width"] == 0, "columns would move"
-                assert plan["rows_per_block"] == 1 or (
-                    shape.shared_bytes >= 2 * plan["rows_per_block"] * width * max(4, dtype.itemsize)
-                )
+                is_ragged = width % plan["width"] != 0
+                if plan["rows_per_block"] > 1 or (is_ragged and plan["slices"] == 1):
+                    partial_bytes = 2 * plan["rows_per_block"] * width * max(4, dtype.itemsize)
+                    assert shape.shared_bytes >= partial_bytes, "no room to stage the partial rows"
 
 
 @cards

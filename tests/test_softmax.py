@@ -10,6 +10,7 @@ from support import (
     capabilities,
     floats,
     has_clusters,
+    kernels,
     misaligned,
     outputs_and_gradients,
     poisoned,
@@ -148,6 +149,15 @@ def test_special_values_stay_in_their_rows(device, padding, dim):
     x = x if dim == 1 else x.T.contiguous()
     for ours, stock in PAIRS:
         torch.testing.assert_close(ours(x, dim), stock(x.double(), dim).float(), equal_nan=True)
+
+
+@pytest.mark.gpu
+@floats
+@pytest.mark.parametrize("shape", [(300, 8), (70, 385), (70, 1024), (3, 40_000), (3, 500, 64)], ids=str)
+def test_a_misaligned_input_is_read_in_place(shape, dtype):
+    x = misaligned(randn(*shape, dtype=dtype))
+    check_both(x, 1)
+    assert all(name.startswith("softmax") for name in kernels(po.softmax, x, 1))
 
 
 def test_strided_and_misaligned(device):

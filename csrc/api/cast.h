@@ -1,5 +1,5 @@
 // Conversion between any two DTypes, with the results of torch's `Tensor.to`. From a floating type to itself
-// it is a copy, which puts a permuted tensor in order.
+// it is a copy, which puts a permuted tensor in order, or aligns a misaligned one.
 #pragma once
 
 #include <stdexcept>

@@ -13,7 +13,7 @@
 namespace paddle_ops {
 
 // Raise it with any change to a type in this folder. The binding refuses a core of another version.
-constexpr int kApiVersion = 3;
+constexpr int kApiVersion = 5;
 
 struct KernelFacts {
   const char* symbol;  // of the instantiation

@@ -8,7 +8,7 @@
 namespace paddle_ops::fc {
 
 struct Problem {
-  Matrix input;   // [M, K], row-major
+  Matrix input;   // [M, K]
   Matrix weight;  // [K, N]; transposed for torch's layout
   DType dtype;
   Activation activation;

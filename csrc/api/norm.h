@@ -1,5 +1,5 @@
 // Layer norm and RMS norm over the middle axis of a contiguous [outer, length, inner]. A row is what is
-// normalised together. Every pointer is 16-byte aligned.
+// normalised together. Every pointer but `input` is 16-byte aligned.
 #pragma once
 
 #include "api/context.h"
@@ -18,6 +18,8 @@ struct Problem {
   bool centres = true;  // RMS norm does not: it takes the mean to be zero
   // The norm is of a sum, which is a second result. Only with an inner size of 1.
   bool has_residual = false;
+  // A row's bits do not depend on `outer`. With a residual, only if rows are whole packs.
+  bool batch_invariant = false;
 };
 
 // The mean and the biased variance, without eps, have the accumulator's type.

@@ -35,6 +35,7 @@ struct Planners {
   // Every plan, in the order of `Context::plan_rank`. `trial` may be null; it changes only the estimates.
   std::vector<PlanSummary> (*fc)(const fc::Problem& problem, Card card, CostConstants* trial);
   std::vector<PlanSummary> (*rnn)(const rnn::Layer& layer, bool backward, Card card, CostConstants* trial);
+  std::vector<PlanSummary> (*rnn_step)(const rnn::Layer& layer, Card card, CostConstants* trial);
 
   // What each planner leaves free for its kernels' static shared memory.
   int row_static_shared_bytes, fc_static_shared_bytes, rnn_static_shared_bytes;

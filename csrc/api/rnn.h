@@ -77,8 +77,8 @@ struct CellOptions {
   }
 };
 
-// Step t of sequence b is row `(starts ? starts[b] : b * batch_rows) + t * step_rows`. The host never reads
-// the device arrays, so kernels clamp what they find there.
+// Step t of sequence b is row `(starts ? starts[b] : b * batch_rows) + t * step_rows`. The host does not
+// check the device arrays, so kernels clamp what they find there.
 //
 // Packed sequences are sorted by length, and step t has a row for each of the first `batch_sizes[t]`. From
 // those the core fills `lengths` and `step_starts`, and the row is `step_starts[t] + b`.
@@ -128,7 +128,8 @@ struct Layer {
 };
 
 // The kernels and GEMMs work on whole packs. Other sizes run padded with zeros.
-constexpr int size_multiple(DType dtype) { return size_of(dtype) == 2 ? 8 : 4; }
+constexpr int size_multiple(int element_size) { return element_size == 2 ? 8 : 4; }
+constexpr int size_multiple(DType dtype) { return size_multiple(size_of(dtype)); }
 
 struct ForwardParams {
   Layer layer;

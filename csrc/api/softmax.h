@@ -1,4 +1,5 @@
-// softmax and log_softmax over the middle axis of a contiguous, 16-byte aligned [outer, length, inner].
+// softmax and log_softmax over the middle axis of a contiguous [outer, length, inner]. Results are 16-byte
+// aligned.
 #pragma once
 
 #include "api/context.h"
@@ -11,6 +12,8 @@ struct Problem {
   DType input_type;              // also of the input's gradient
   DType output_type;             // the same, or float32 beside a 16-bit input
   bool log;
+  bool misaligned = false;       // the input, or the output's gradient, is not 16-byte aligned
+  bool batch_invariant = false;  // a row's bits do not depend on `outer`; not with `misaligned`
 };
 
 struct ForwardParams {

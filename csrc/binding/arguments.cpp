@@ -134,9 +134,10 @@ Tensor packed(const MaybeTensor& tensor) {
   if (!present(tensor)) return {};
   if (tensor->is_contiguous() && is_aligned(tensor->const_data_ptr())) return *tensor;
   if (!tensor->is_cuda() || !is_floating(tensor->scalar_type()) || tensor->dim() > cast::kMaxAxes ||
-      !MemoryOrder(*tensor).permutes())
+      !(tensor->is_contiguous() || MemoryOrder(*tensor).permutes()))
     return tensor->clone(at::MemoryFormat::Contiguous);
-  // torch's copy of a permuted tensor reads or writes one element to a memory transaction.
+  // torch's copy of a permuted tensor reads or writes one element to a memory transaction. That of a
+  // misaligned one is a memcpy, which the next kernel's launch cannot overlap.
   const Tensor copy = allocate(*tensor, tensor->sym_sizes(), tensor->scalar_type());
   convert_elements(*tensor, copy);
   return copy;

@@ -61,6 +61,9 @@ MaybeTensor autocast_down(const MaybeTensor& tensor, Casts casts = Casts::Cached
 // Contiguous and 16-byte aligned, by a copy if need be. An absent tensor becomes an undefined one.
 Tensor packed(const MaybeTensor& tensor);
 
+// The same, but at any address.
+inline Tensor contiguous(const Tensor& tensor) { return tensor.is_contiguous() ? tensor : packed(tensor); }
+
 // Contiguous and uninitialised, on the device of `like`.
 Tensor allocate(const Tensor& like, c10::SymIntArrayRef sizes, at::ScalarType dtype);
 

@@ -15,6 +15,8 @@ static bool is_tf32_forbidden() {
   return forbidden;
 }
 
+bool wants_batch_invariance() { return at::globalContext().deterministicAlgorithms(); }
+
 bool matmul_allows_tf32() {
   return !is_tf32_forbidden() &&
          at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==

@@ -23,4 +23,7 @@ bool is_capturing(c10::Device device);
 bool matmul_allows_tf32();
 bool rnn_allows_tf32();
 
+// Whether softmax and the norms must give a row the same bits in any batch.
+bool wants_batch_invariance();
+
 }  // namespace paddle_ops::binding

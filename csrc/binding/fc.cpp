@@ -21,7 +21,7 @@ TensorPair fc_forward_kernel(const Tensor& input, const Tensor& weight, const Ma
     const Checks check{"linear"};
     check.holds("weight", weight, input, input.scalar_type(), output.size(-1) * input.size(-1));
     check.holds("bias", bias, input, input.scalar_type(), output.size(-1));
-    const MatrixView x(input, false), w(weight, true);
+    const MatrixView x(input), w(weight);
     kernels().fc_forward(
         context, {{x.matrix, w.matrix.t(), dtype_of(input), Activation(activation), matmul_allows_tf32()},
                   data(packed(bias)),
@@ -156,7 +156,7 @@ TensorTriple fc_gradients(const Tensor& grad_output, const MaybeTensor& input, c
     if (present(weight))
       check.holds("the input's gradient", grad_input, grad_output, dtype, rows * k.expect_int());
 
-    MatrixView x(input.value_or(Tensor()), false), w(weight.value_or(Tensor()), true);
+    MatrixView x(input.value_or(Tensor())), w(weight.value_or(Tensor()));
     x.matrix.rows = rows;
     x.matrix.columns = w.matrix.columns = k.expect_int();
     w.matrix.rows = n.expect_int();

@@ -9,7 +9,7 @@ namespace paddle_ops::binding {
 // A tensor as a matrix over its last axis, in place if its strides allow.
 class MatrixView {
  public:
-  MatrixView(const Tensor& tensor, bool may_transpose) : tensor_(tensor) {
+  explicit MatrixView(const Tensor& tensor) : tensor_(tensor) {
     if (!tensor.defined()) return;
     const int64_t columns = tensor.size(-1),
                   rows = c10::multiply_integers(tensor.sizes().slice(0, tensor.dim() - 1));
@@ -18,10 +18,10 @@ class MatrixView {
       tensor_ = tensor.reshape({rows, columns});
       if (rows > 1 && tensor_.stride(1) == 1 && tensor_.stride(0) >= columns) {
         matrix.stride = tensor_.stride(0);
-      } else if (may_transpose && columns > 1 && tensor_.stride(0) == 1 && tensor_.stride(1) >= rows) {
+      } else if (columns > 1 && tensor_.stride(0) == 1 && tensor_.stride(1) >= rows) {
         matrix = {nullptr, rows, columns, tensor_.stride(1), true};
       } else {
-        tensor_ = tensor_.contiguous();
+        tensor_ = packed(tensor_);
       }
     }
     matrix.data = data(tensor_);

@@ -20,7 +20,7 @@ TensorTriple gated_kernel(const Tensor& input, const Tensor& gate_weight, const 
     check.shape("up_weight", up_weight, gate_weight.sym_sizes());
     check.holds("gate_bias", gate_bias, input, dtype, output.size(-1));
     check.holds("up_bias", up_bias, input, dtype, output.size(-1));
-    const MatrixView x(input, false), gate(gate_weight, true), up(up_weight, true);
+    const MatrixView x(input), gate(gate_weight), up(up_weight);
     const fc::Problem problem{x.matrix, gate.matrix.t(), dtype_of(input), Activation(activation),
                               matmul_allows_tf32()};
     kernels().gated_forward(

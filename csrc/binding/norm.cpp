@@ -6,6 +6,7 @@
 
 #include <limits>
 
+#include "binding/context.h"
 #include "binding/dispatch.h"
 #include "binding/layouts.h"
 #include "binding/norm_autograd.h"
@@ -176,8 +177,11 @@ NormCall rms_norm_call(const Checks& check, const Tensor& input, c10::SymIntArra
 }
 
 // Otherwise torch adds the two, as it would with any broadcast or promotion.
-bool adds_in_kernels(const Tensor& input, const Tensor& residual, const MaybeTensor& weight,
-                     const MaybeTensor& bias) {
+bool adds_in_kernels(const Tensor& input, const Tensor& residual, c10::SymIntArrayRef shape,
+                     const MaybeTensor& weight, const MaybeTensor& bias) {
+  // With a residual, the kernels keep a row's bits in any batch only if it is whole packs, of any type.
+  constexpr int kMostPerPack = 8;
+  if (wants_batch_invariance() && c10::multiply_integers(shape) % kMostPerPack != 0) return false;
   return suits_float_kernels(input, residual, weight, bias) && input.dtype() == residual.dtype() &&
          input.device() == residual.device() && input.sym_sizes() == residual.sym_sizes();
 }
@@ -219,7 +223,7 @@ Tensor rms_norm(const Tensor& input, c10::SymIntArrayRef normalized_shape, const
 
 TensorPair add_layer_norm(const Tensor& input, const Tensor& residual, c10::SymIntArrayRef normalized_shape,
                           const MaybeTensor& weight, const MaybeTensor& bias, double eps) {
-  if (adds_in_kernels(input, residual, weight, bias))
+  if (adds_in_kernels(input, residual, normalized_shape, weight, bias))
     return output_and_sum(layer_norm_call({"add_layer_norm"}, input, normalized_shape, weight, bias, eps, {})
                               .run(input, residual));
   const Tensor sum = input.add(residual);
@@ -228,7 +232,7 @@ TensorPair add_layer_norm(const Tensor& input, const Tensor& residual, c10::SymI
 
 TensorPair add_rms_norm(const Tensor& input, const Tensor& residual, c10::SymIntArrayRef normalized_shape,
                         const MaybeTensor& weight, std::optional<double> eps) {
-  if (adds_in_kernels(input, residual, weight, {}))
+  if (adds_in_kernels(input, residual, normalized_shape, weight, {}))
     return output_and_sum(
         rms_norm_call({"add_rms_norm"}, input, normalized_shape, weight, eps, {}).run(input, residual));
   const Tensor sum = input.add(residual);

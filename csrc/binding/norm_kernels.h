@@ -58,7 +58,8 @@ inline norm::Problem norm_problem(const Checks& check, const NormForm& form, con
           .output_type = dtype_of(output),
           .stores_inverse_deviation = form.stores_inverse_deviation,
           .centres = form.centres,
-          .has_residual = present(addend)};
+          .has_residual = present(addend),
+          .batch_invariant = wants_batch_invariance()};
 }
 
 // The output, the mean, the variance, and the sum if there is a residual.
@@ -81,9 +82,10 @@ inline NormResults norm_kernel(const Tensor& input, const MaybeTensor& residual,
       const auto problem = norm_problem(check, form, input, residual, parameter_dtype, output);
       check.holds("weight", weight, input, parameter_dtype, problem.length);
       check.holds("bias", bias, input, parameter_dtype, problem.length);
-      kernels().norm_forward(context, {problem, data(packed(input)), data(packed(weight)), data(packed(bias)),
-                                       mutable_data(output), mutable_data(mean), mutable_data(variance),
-                                       data(packed(residual)), mutable_data(sum), form.rounds});
+      kernels().norm_forward(
+          context, {problem, data(contiguous(input)), data(packed(weight)), data(packed(bias)),
+                    mutable_data(output), mutable_data(mean), mutable_data(variance), data(packed(residual)),
+                    mutable_data(sum), form.rounds});
     } else if (statistics) {
       mean.zero_();
       variance.zero_();
@@ -110,10 +112,10 @@ inline TensorTriple norm_grad_kernel(const Tensor& grad_output, const MaybeTenso
       check.holds("weight", weight, input, parameter_dtype, problem.length);
       check.holds("mean", mean, input, at::toOpMathType(input.scalar_type()), rows);
       check.holds("variance", variance, input, mean.scalar_type(), rows);
-      kernels().norm_backward(context,
-                              {problem, data(packed(grad_output)), data(packed(input)), data(packed(mean)),
-                               data(packed(variance)), data(packed(weight)), mutable_data(grad_input),
-                               mutable_data(grad_weight), mutable_data(grad_bias), data(packed(grad_sum))});
+      kernels().norm_backward(
+          context, {problem, data(packed(grad_output)), data(contiguous(input)), data(packed(mean)),
+                    data(packed(variance)), data(packed(weight)), mutable_data(grad_input),
+                    mutable_data(grad_weight), mutable_data(grad_bias), data(packed(grad_sum))});
     } else {
       if (mask[1]) grad_weight.zero_();
       if (mask[2]) grad_bias.zero_();

@@ -13,18 +13,48 @@ using Card = const DeviceLimits&;
 DType to_dtype(at::ScalarType type) { return binding::dtype_of(type).value(); }
 
 auto plan_fc(Card card, int64_t m, int64_t k, int64_t n, at::ScalarType dtype, bool transposed,
-             std::string_view activation_name, bool allow_tf32, CostConstants* trial) {
-  const Matrix input{nullptr, m, k, k}, weight{nullptr, k, n, transposed ? k : n, transposed};
+             std::string_view activation_name, bool allow_tf32, CostConstants* trial, bool transposed_input) {
+  // As MatrixView has it: a single row or column lies either way.
+  transposed_input &= m > 1 && k > 1;
+  const Matrix input{nullptr, m, k, transposed_input ? m : k, transposed_input},
+      weight{nullptr, k, n, transposed ? k : n, transposed};
   const Activation activation =
       binding::Checks{"fc"}.activation("activation", activation_name, Activation::Silu);
   return binding::planners().fc({input, weight, to_dtype(dtype), activation, allow_tf32}, card, trial);
 }
 
+auto plan_softmax(Card card, int64_t outer, int64_t length, int64_t inner, at::ScalarType dtype,
+                  bool backward) {
+  softmax::Problem problem{outer, length, inner, to_dtype(dtype), to_dtype(dtype)};
+  problem.batch_invariant = binding::wants_batch_invariance();
+  return binding::planners().softmax(problem, backward, card);
+}
+
 auto plan_norm(Card card, int64_t outer, int64_t length, at::ScalarType dtype, bool backward, int64_t inner,
                bool has_residual) {
   norm::Problem problem{outer, length, inner, 0, to_dtype(dtype), to_dtype(dtype), to_dtype(dtype)};
-  problem.has_residual = has_residual;
+  problem.has_residual = has_residual, problem.batch_invariant = binding::wants_batch_invariance();
   return binding::planners().norm(problem, backward, card);
+}
+
+rnn::CellOptions cell_named(std::string_view name, bool reset_after) {
+  using enum rnn::CellKind;
+  return {name == "lstm" ? Lstm : name == "rnn" ? Plain : Gru, reset_after};
+}
+
+// With an input of the state's size.
+auto plan_rnn_step(Card card, int64_t batch, int hidden, at::ScalarType dtype, bool allow_tf32,
+                   bool reset_after, std::string_view cell, bool has_state, CostConstants* trial) {
+  const void* any_address = &card;  // a planner asks only whether there is one
+  const rnn::Layer layer{.dtype = to_dtype(dtype),
+                         .allow_tf32 = allow_tf32,
+                         .cell = cell_named(cell, reset_after),
+                         .sequences = {1, batch, batch},
+                         .input_size = hidden,
+                         .hidden = hidden,
+                         .directions = 1,
+                         .initial_operand = has_state ? any_address : nullptr};
+  return binding::planners().rnn_step(layer, card, trial);
 }
 
 auto plan_rnn(Card card, int steps, int64_t batch, int hidden, int directions, at::ScalarType dtype,
@@ -33,10 +63,7 @@ auto plan_rnn(Card card, int steps, int64_t batch, int hidden, int directions, a
   const int multiple = rnn::size_multiple(to_dtype(dtype));
   const rnn::Layer layer{.dtype = to_dtype(dtype),
                          .allow_tf32 = allow_tf32,
-                         .cell = {cell == "lstm"  ? rnn::CellKind::Lstm
-                                  : cell == "rnn" ? rnn::CellKind::Plain
-                                                  : rnn::CellKind::Gru,
-                                  reset_after},
+                         .cell = cell_named(cell, reset_after),
                          .sequences = {steps, batch, steps * batch},
                          .input_size = round_up(fusable_input_size, multiple),
                          .hidden = round_up(hidden, multiple),
@@ -70,11 +97,7 @@ void bind_plans(py::module_ plans) {
     binding::on_gpu(tensor, [&](Context& context) { card = context.device; });
     return card;
   });
-  plans.def("softmax",
-            [](Card card, int64_t outer, int64_t length, int64_t inner, at::ScalarType dtype, bool backward) {
-              return binding::planners().softmax({outer, length, inner, to_dtype(dtype), to_dtype(dtype)},
-                                                 backward, card);
-            });
+  plans.def("softmax", plan_softmax);
   plans.def("cross_entropy", [](Card card, int64_t outer, int64_t classes, int64_t inner,
                                 at::ScalarType dtype, bool backward) {
     return binding::planners().cross_entropy({outer, classes, inner, to_dtype(dtype)}, backward, card);
@@ -86,7 +109,9 @@ void bind_plans(py::module_ plans) {
     return binding::planners().cast({input, nullptr, to_dtype(from), to_dtype(to), count});
   });
   plans.def("fc", plan_fc, "card"_a, "m"_a, "k"_a, "n"_a, "dtype"_a, "transposed"_a, "activation"_a,
-            "allow_tf32"_a = false, "trial"_a = nullptr);
+            "allow_tf32"_a = false, "trial"_a = nullptr, "transposed_input"_a = false);
+  plans.def("rnn_step", plan_rnn_step, "card"_a, "batch"_a, "hidden"_a, "dtype"_a, "allow_tf32"_a,
+            "reset_after"_a, "cell"_a, "has_state"_a = true, "trial"_a = nullptr);
   plans.def("rnn", plan_rnn, "card"_a, "steps"_a, "batch"_a, "hidden"_a, "directions"_a, "dtype"_a,
             "allow_tf32"_a, "reset_after"_a, "backward"_a, "fusable_input_size"_a, "trial"_a = nullptr,
             "cell"_a = "gru");

@@ -16,8 +16,9 @@ class RnnView {
     TORCH_CHECK(!options.wide_states || dtype == at::kBFloat16, check.op,
                 ": input must have dtype BFloat16, but has ", dtype);
     const int64_t hidden = call.hidden().expect_int(), gates = options.cell().shape().gates * hidden;
+    // With one row of weights, torch's products are with a vector, and so never TF32. Padded, ours could be.
     layer = {.dtype = dtype_of(call.input),
-             .allow_tf32 = options.matmul_precision ? matmul_allows_tf32() : rnn_allows_tf32(),
+             .allow_tf32 = gates > 1 && (options.matmul_precision ? matmul_allows_tf32() : rnn_allows_tf32()),
              .cell = options.cell(),
              .sequences = options.is_end_to_end()     ? end_to_end()
                           : present(call.batch_sizes) ? packed_batch()

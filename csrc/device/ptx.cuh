@@ -282,10 +282,11 @@ __device__ void store_relaxed_if(bool condition, void* global, const Value& valu
 // Zeros unless `condition`.
 __device__ inline uint4 load_relaxed_if(bool condition, const uint4* global) {
   uint4 pack{};
+  // clang-format off
   PADDLE_OPS_SM70_ASM(
-      "{ .reg .pred p; setp.ne.u32 p, %4, 0; @p ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%5]; }" : "+"
-                                                                                                          "r"(pack.x),
-      "+r"(pack.y), "+r"(pack.z), "+r"(pack.w) : "r"(int(condition)), "l"(global) : "memory");
+      "{ .reg .pred p; setp.ne.u32 p, %4, 0; @p ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%5]; }"
+      : "+r"(pack.x), "+r"(pack.y), "+r"(pack.z), "+r"(pack.w) : "r"(int(condition)), "l"(global) : "memory");
+  // clang-format on
   return pack;
 }
 

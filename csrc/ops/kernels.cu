@@ -6,12 +6,6 @@
 namespace paddle_ops {
 namespace {
 
-bool is_capturing(cudaStream_t stream) {
-  cudaStreamCaptureStatus status;
-  check(cudaStreamIsCapturing(stream, &status), "stream query");
-  return status != cudaStreamCaptureStatusNone;
-}
-
 KernelFacts inspect(const void* kernel) {
   const char* symbol;
   cudaFuncAttributes attributes;

@@ -55,6 +55,11 @@ PlanSummary summarise(const rnn::Plan& plan) {
           {"microseconds", plan.microseconds}};
 }
 
+PlanSummary summarise(const rnn::StepPlan& plan) {
+  constexpr const char* kNames[] = {"dots", "tiles", "large_tiles", "wgmma", "gemms"};
+  return {{"strategy", kNames[int(plan.kernel)]}, {"microseconds", plan.microseconds}};
+}
+
 PlanSummary summarise(const fc::Plan& plan) {
   constexpr const char* kNames[] = {"dots",        "few_rows",         "few_columns",
                                     "split_tiles", "persistent_tiles", "gemm"};
@@ -94,13 +99,13 @@ PlanSummary plan_cross_entropy(const cross_entropy::Problem& problem, bool backw
 }
 
 PlanSummary plan_norm(const norm::Problem& problem, bool backward, Card card) {
-  if (problem.inner > 1) return summarise(norm::plan_columns(problem, card));
+  if (!norm::suits_rows(problem, card)) return summarise(norm::plan_columns(problem, card));
   return summarise(backward ? norm::plan_backward(problem, card) : norm::plan_forward(problem, card));
 }
 
 PlanSummary plan_softmax(const softmax::Problem& problem, bool backward, Card card) {
-  return softmax::suits_rows(problem, backward) ? summarise(softmax::plan_rows(problem, backward, card))
-                                                : summarise(softmax::plan_columns(problem, card));
+  return softmax::suits_rows(problem, backward, card) ? summarise(softmax::plan_rows(problem, backward, card))
+                                                      : summarise(softmax::plan_columns(problem, card));
 }
 
 std::vector<PlanSummary> plan_rnn(const rnn::Layer& layer, bool backward, Card card, CostConstants* trial) {
@@ -121,6 +126,7 @@ const Planners paddle_ops_planners{
     .softmax = plan_softmax,
     .fc = summarise_all<fc::Problem>,
     .rnn = plan_rnn,
+    .rnn_step = summarise_all<rnn::Layer>,
     .row_static_shared_bytes = kRowStaticSharedBytes,
     .fc_static_shared_bytes = fc::kStaticSharedBytes,
     .rnn_static_shared_bytes = rnn::kStaticSharedBytes,

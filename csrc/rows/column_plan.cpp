@@ -12,11 +12,21 @@ ColumnPlan plan_columns(const ColumnShape& tensor, int element_bytes, ColumnWork
                         const DeviceLimits& device) {
   // With half a line across, an [8192, 1024] tensor takes 70 us instead of 41.
   constexpr int kLineBytes = 128, kBlocksPerSm = 4;
-  const int width = tensor.inner % kColumnPackWidth == 0 ? kColumnPackWidth : 1;
-  const int depth =
-      tensor.length <= 2 * kShortColumnDepth && width == 1 ? kShortColumnDepth : column_depth(width);
-  const int64_t inner_packs = tensor.inner / width, packs = tensor.outer * inner_packs;
   const int resident_blocks = device.sm_count * kBlocksPerSm;
+  // With invariance, threads share a column as they would in a batch that fills any card.
+  constexpr int64_t kLargeBatch = 1 << 20;
+  const int64_t planned_outer = tensor.batch_invariant ? kLargeBatch : tensor.outer;
+
+  // Latency sets the time of a tensor that would half fill the card with short threads, so it gets those.
+  const bool is_small = double(planned_outer) * tensor.length * tensor.inner <=
+                        resident_blocks / 2 * kColumnThreads * kShortColumnDepth;
+  const int widest = column_pack_width(element_bytes);
+  const int width = tensor.inner % widest == 0 && !tensor.misaligned && !is_small ? widest : 1;
+  // Over the last axis, only the threads of one column are side by side in memory.
+  const bool is_short =
+      is_small || tensor.length <= 2 * kShortColumnDepth * (tensor.inner == 1 ? kColumnThreads : 1);
+  const int depth = is_short && width == 1 ? kShortColumnDepth : column_depth(width);
+  const int64_t inner_packs = tensor.inner / width, packs = planned_outer * inner_packs;
 
   // At least a cache line across, then as many threads along the axis as it can use. A pass that never comes
   // back to a column needs only enough of those to fill the card a few times: with 19 classes, more made
@@ -32,9 +42,10 @@ ColumnPlan plan_columns(const ColumnShape& tensor, int element_bytes, ColumnWork
       std::min<int64_t>(next_power_of_two(packs), std::bit_floor(unsigned(kColumnThreads / along)));
   along = round_up(along, ceil_div(kWarpSize, across));
 
-  const int64_t tiles = ceil_div(packs, across), chunk = along * depth;
+  const int64_t tiles = ceil_div(tensor.outer * inner_packs, across), chunk = along * depth;
   const int64_t wanted_slices =
-      std::max(ceil_div(tensor.length, 1 << 30), resident_blocks / tiles);  // a slice's length is an int
+      std::max(ceil_div(tensor.length, 1 << 30),
+               resident_blocks / ceil_div(packs, across));  // a slice's length is an int
   const int64_t slice_length = round_up(ceil_div(tensor.length, wanted_slices), chunk);
   const int slices = ceil_div(tensor.length, slice_length);
   const bool is_cluster = work != ColumnWork::Writes && slices <= device.max_cluster();

@@ -4,8 +4,10 @@
 // starts in the cache. With too few columns to fill the card the axis is cut into slices, whose summaries
 // meet in global memory: across a cluster's barrier, or between two runs of the kernel.
 //
-// A Pass names its Params, kWork and kRegisters. Its `Thread<Slice>` is built from the params and a slice,
-// and holds one chunk after `load(slice)`. One that reduces names a Summary as in team.cuh, which has
+// With `batch_invariant` it also takes long ragged rows, as columns with an inner size of 1.
+//
+// A Pass names its Params, Input, kWork and kRegisters. Its `Thread<Slice>` is built from the params and a
+// slice, and holds one chunk after `load(slice)`. One that reduces names a Summary as in team.cuh, which has
 // `merged` too. It takes a chunk in by `add(slice, summaries)`, and is then given the totals by
 // `finish(slice, totals)`. One that writes has `store(slice)`. Every thread of the block makes every call.
 #pragma once
@@ -267,8 +269,10 @@ void run_column_pass(Context& context, const char* name, const ColumnPlan& plan,
       take(ColumnLaunch::Second);
     }
   };
-  if (plan.width == kColumnPackWidth)
-    return run.template operator()<ColumnSlice<kColumnPackWidth, column_depth(kColumnPackWidth)>>();
+  constexpr int kWidest = column_pack_width(sizeof(typename Pass::Input));
+  if constexpr (kWidest > 1) {
+    if (plan.width > 1) return run.template operator()<ColumnSlice<kWidest, column_depth(kWidest)>>();
+  }
   with_constant<kShortColumnDepth, column_depth(1)>(
       plan.depth, [&]<int kDepth>() { run.template operator()<ColumnSlice<1, kDepth>>(); });
 }

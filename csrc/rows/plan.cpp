@@ -32,7 +32,7 @@ constexpr int kTileBytes = 32 << 10;
 int64_t packs_per_row(const RowShape& matrix) { return matrix.columns / matrix.width; }
 
 bool has_few_packs(const RowShape& matrix, const DeviceLimits& device) {
-  return matrix.rows * packs_per_row(matrix) <= kFewPacksPerSm * device.sm_count;
+  return !matrix.batch_invariant && matrix.rows * packs_per_row(matrix) <= kFewPacksPerSm * device.sm_count;
 }
 
 int64_t lanes_for(int64_t slice_packs, int packs) {
@@ -106,8 +106,10 @@ int64_t tile_period(const RowShape& matrix) {
              : matrix.inner * (kMostPerPack / std::gcd(matrix.columns * matrix.inner, kMostPerPack));
 }
 
+// Outside a tile, a ragged row's place in memory decides which lane adds which of its elements.
 bool suits_tiles(const RowShape& matrix) {
-  return matrix.inner > 1 || (matrix.is_ragged() && packs_per_row(matrix) < kMaxTiledPacks);
+  return matrix.inner > 1 ||
+         (matrix.is_ragged() && (packs_per_row(matrix) < kMaxTiledPacks || matrix.batch_invariant));
 }
 
 RowPlan plan_tiles(const RowShape& matrix, const RowLoad& load, const DeviceLimits& device) {
@@ -159,9 +161,13 @@ class PersistentPlanner {
 
   RowPlan plan() const {
     // One block to an SM writes the fewest partial rows. A smaller one may share the rows out more evenly.
-    if (few_)
-      return with_teams(with(
-          std::clamp<int64_t>(lanes_for(row_packs_, thread_.packs), kMinBlockThreads, thread_.per_sm())));
+    if (few_) {
+      const RowPlan spread =
+          with(std::clamp<int64_t>(lanes_for(row_packs_, thread_.packs), kMinBlockThreads, thread_.per_sm()));
+      // A ragged partial row costs more: 600 rows of 1,001 take 40% longer in 300 blocks than in 100.
+      const bool has_too_many = matrix_.is_ragged() && spread.teams() > device_.sm_count;
+      return with_teams(has_too_many ? with(thread_.per_sm()) : spread);
+    }
     const RowPlan whole = with(thread_.per_sm()), smaller = with(kBlockThreads);
     const auto rows_per_sm = [&](const RowPlan& plan) {
       return ceil_div(plan.teams(), device_.sm_count) * plan.rows_per_block;
@@ -212,10 +218,11 @@ class PersistentPlanner {
     // A grid starts and exchanges more slowly, but large clusters can leave a third of the card idle.
     const bool has_grid =
         plan.slices > 1 && thread_.packs == usual_packs() && grid_teams > 0 && can_cooperate(plan, blocks);
-    if (has_grid && (!is_cluster || time_in_rows(jobs, grid_teams, grid_teams) <
-                                        kClearGain * time_in_rows(jobs, teams, resident))) {
-      return as_grid(plan, grid_teams);
-    }
+    const auto beats_cluster = [&] {
+      return !matrix_.batch_invariant &&
+             time_in_rows(jobs, grid_teams, grid_teams) < kClearGain * time_in_rows(jobs, teams, resident);
+    };
+    if (has_grid && (!is_cluster || beats_cluster())) return as_grid(plan, grid_teams);
     plan.shape.grid = teams * plan.slices;
     return plan;
   }
@@ -230,10 +237,18 @@ class PersistentPlanner {
 
 }  // namespace
 
-bool fits_tiles(const RowShape& matrix, const RowLoad& load) {
+bool suits_rows(const RowShape& matrix, const RowLoad& load, const DeviceLimits& device) {
   constexpr int kLargestTileBytes = 47 << 10;  // what any card gives a block
-  return matrix.columns <= kWarpSize * kMaxTileValues &&
-         tile_period(matrix) * matrix.columns * load.element_bytes <= kLargestTileBytes;
+  if (!suits_tiles(matrix)) return true;
+  if (matrix.columns > kWarpSize * kMaxTileValues ||
+      tile_period(matrix) * matrix.columns * load.element_bytes > kLargestTileBytes)
+    return false;
+  if (matrix.inner == 1 || matrix.batch_invariant) return true;
+  // Tiles are up to four times faster than the column kernel if they fill the card. But a long inner axis
+  // makes them large, and a block takes a tile's rows in rounds.
+  constexpr int kMostLoneRounds = 2;
+  const RowPlan plan = plan_tiles(matrix, load, device);
+  return plan.shape.grid >= device.sm_count || plan.tile_rows <= kMostLoneRounds * plan.rows_per_block;
 }
 
 RowPlan plan_rows(const RowShape& matrix, const RowLoad& load, const DeviceLimits& device) {
@@ -264,7 +279,8 @@ RowPlan plan_rows(const RowShape& matrix, const RowLoad& load, const DeviceLimit
 
   // Rows that fit the card at once stay in L2 between two passes, and few slices need no launch in between.
   const RowPlan two_pass = with(4, kBlockThreads);
-  if (two_pass.shape.grid * kBlockThreads <= 2 * kMaxRowThreads * device.sm_count &&
+  if (!matrix.batch_invariant &&
+      two_pass.shape.grid * kBlockThreads <= 2 * kMaxRowThreads * device.sm_count &&
       two_pass.slices <= kBlockThreads)
     return two_pass;
   if (slices_at(most_packs, kMaxLoneBlockThreads) > kMostGridSlices) return with(4, kMinBlockThreads);

@@ -25,8 +25,11 @@ struct RowShape {
   int64_t rows, columns;
   int width;      // elements to a pack
   int inner = 1;  // rows interleaved element by element, as in [rows / inner, columns, inner]; only for tiles
+  bool misaligned = false;       // a tensor that is read does not start on a pack
+  bool batch_invariant = false;  // the order of a row's sums must not depend on `rows`, or on which row it is
 
-  constexpr bool is_ragged() const { return columns % width != 0; }
+  // The kernels for ragged rows also take the misaligned tensors.
+  constexpr bool is_ragged() const { return columns % width != 0 || misaligned; }
 };
 
 struct RowPlan {
@@ -65,8 +68,8 @@ constexpr int max_row_packs(int values_per_pack) { return std::min(8, 32 / value
 constexpr int kTileThreads = 128;
 constexpr int kTileValueStep = 4, kMaxTileValues = 12;  // of a thread
 
-// Whether interleaved rows are short enough for `plan_rows`.
-bool fits_tiles(const RowShape& matrix, const RowLoad& load);
+// Whether the planners below can take these rows well. If not, they are the columns of column_plan.h.
+bool suits_rows(const RowShape& matrix, const RowLoad& load, const DeviceLimits& device);
 
 // A team for every row, or for every few.
 RowPlan plan_rows(const RowShape& matrix, const RowLoad& load, const DeviceLimits& device);

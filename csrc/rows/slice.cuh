@@ -1,7 +1,8 @@
 // A thread's share of a row under a RowPlan: which elements it owns, and how to move them.
 //
-// Tensors are contiguous and 16-byte aligned. The share comes in parts: kPacks whole packs and, if rows are
-// ragged, one more that holds just an element of each of the row's two edges.
+// Tensors are contiguous and, but for `load_at_any_address`, 16-byte aligned. The share comes in parts:
+// kPacks whole packs and, if rows are ragged, one more that holds just an element of each of the row's two
+// edges.
 #pragma once
 
 #include "device/pack.cuh"
@@ -132,6 +133,24 @@ class RowSlice {
 #pragma unroll
     for (int part = 0; part < kParts; ++part) parts[part] = load(tensor, part, fill);
     return parts;
+  }
+
+  // The same, for a plan whose matrix may be misaligned. L1 gathers the elements' sectors.
+  template <class T>
+  __device__ Parts<T> load_at_any_address(const T* tensor, Accumulator<T> fill) const {
+    if constexpr (kRagged) {
+      if (reinterpret_cast<uintptr_t>(tensor) % sizeof(Pack<T, kWidth>) != 0) {
+        Parts<T> parts;
+#pragma unroll
+        for (int part = 0; part < kPacks; ++part) {
+          parts[part] = Pack<T, kWidth>::filled(narrow<T>(fill));
+          if (holds(part)) parts[part] = load_elements<kWidth>(at(tensor, part), kWidth);
+        }
+        parts[kPacks] = load(tensor, kPacks, fill);
+        return parts;
+      }
+    }
+    return load(tensor, fill);
   }
 
   template <class T>

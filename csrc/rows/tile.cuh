@@ -29,6 +29,11 @@ class RowTile {
   __device__ T* stage(const T* tensor, int columns) {
     T* copy = reserve<T>(columns);
     const T* source = tensor + first_row * columns;
+    if (reinterpret_cast<uintptr_t>(tensor) % kPackBytes != 0) {
+#pragma unroll 4
+      for (int at = threadIdx.x; at < rows_ * columns; at += kTileThreads) copy[at] = source[at];
+      return copy;
+    }
     cover<T>(
         columns, [&](int at) { copy_async<kPackBytes>(copy + at, source + at); },
         [&](int at) { copy[at] = source[at]; });

@@ -29,8 +29,36 @@ cublasComputeType_t compute_type(const GemmOptions& options) {
   return tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
 }
 
-// Only what the chosen kernel asks for is allocated.
-constexpr size_t kMaxWorkspaceBytes = 32 << 20;
+// What cuBLASLt may choose from. Only the workspace that the chosen kernel asks for is allocated.
+struct Allowance {
+  size_t workspace_bytes;
+  cublasLtReductionScheme_t reductions;  // the ways to add up a split over K
+};
+
+// Its heuristic is not better for having more to choose from. These limits come from 700 random products on
+// an H100.
+Allowance allowance_for(const Matrix& a, const Matrix& b, bool in_packs, const GemmOptions& options) {
+  constexpr size_t kLittle = 1 << 20, kPlenty = 32 << 20;
+  // Below this depth it splits to no purpose: 10592 x 2 x 136 takes 44 us instead of 5.
+  constexpr int64_t kShortestSplit = 256;
+  // With a bias and plenty of room, this many sums on tensor cores take up to twice as long. So does float64.
+  constexpr int64_t kManySums = 1 << 18;
+  const bool is_half = size_of(options.dtype) == 2, is_short = a.columns < kShortestSplit;
+  const bool has_many_sums =
+      suits_tensor_cores(options.dtype, options.allow_tf32) && in_packs && a.rows * b.columns >= kManySums;
+  const bool needs_little = is_short || (options.bias && (has_many_sums || options.dtype == DType::Float64));
+  const size_t bytes = !options.workspace.empty() ? options.workspace.size()
+                       : needs_little             ? kLittle
+                                                  : kPlenty;
+
+  // In 16 bits, and for a vector, it has no good kernel left if it may not split at all.
+  if (is_short && !is_half && std::min({a.rows, a.columns, b.columns}) > 1)
+    return {bytes, CUBLASLT_REDUCTION_SCHEME_NONE};
+  // Parts must not be added in 16 bits. And short of room, it would add them one after another.
+  const bool rounds = is_half && !options.wide_result;
+  return {bytes, rounds || !options.workspace.empty() ? CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE
+                                                      : CUBLASLT_REDUCTION_SCHEME_MASK};
+}
 
 uint32_t alignment(const Matrix& matrix, DType type) {
   constexpr uintptr_t kMostUseful = 256;
@@ -70,7 +98,8 @@ struct Gemm::Call {
   const void *first, *second;
   Matrix result;
   cublasLtMatmulDescOpaque_t operation;
-  cublasLtMatrixLayoutOpaque_t first_layout, second_layout, result_layout;
+  cublasLtMatrixLayoutOpaque_t first_layout, second_layout, addend_layout, result_layout;
+  bool bias_is_addend;
   std::optional<cublasLtMatmulHeuristicResult_t> choice;
   void* workspace;
 };
@@ -84,6 +113,14 @@ Gemm::Gemm(Context& context, const Matrix& a, const Matrix& b, const Matrix& res
   describe(call.first_layout, b, options.dtype, options.batches);
   describe(call.second_layout, a, options.dtype, options.batches);
   describe(call.result_layout, result, result_type, options.batches);
+  // cuBLASLt's own epilogue adds the bias to unaligned 16-bit operands only after it has rounded their sum.
+  // So there the bias is the matrix that the product is added to, with no distance between its rows.
+  const auto packed = [&](const Matrix& matrix) { return matrix.moves_in_packs(options.dtype); };
+  const bool in_packs = packed(a) && packed(b) && packed(result);
+  call.bias_is_addend = options.bias && size_of(options.dtype) == 2 && !in_packs;
+  const bool has_epilogue = options.bias && !call.bias_is_addend;
+  const Matrix addend = call.bias_is_addend ? Matrix{options.bias, result.rows, result.columns, 0} : result;
+  describe(call.addend_layout, addend, result_type, options.batches);
 
   check(cublasLtMatmulDescInit(&call.operation, compute_type(options),
                                cuda_type(accumulator_of(options.dtype))));
@@ -92,22 +129,20 @@ Gemm::Gemm(Context& context, const Matrix& a, const Matrix& b, const Matrix& res
   };
   set(CUBLASLT_MATMUL_DESC_TRANSA, b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
   set(CUBLASLT_MATMUL_DESC_TRANSB, a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
-  set(CUBLASLT_MATMUL_DESC_EPILOGUE, options.bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT);
-  if (options.bias) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, options.bias);
+  set(CUBLASLT_MATMUL_DESC_EPILOGUE, has_epilogue ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT);
+  if (has_epilogue) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, options.bias);
 
   const uint32_t alignments[] = {alignment(b, options.dtype), alignment(a, options.dtype),
-                                 alignment(result, result_type)};
+                                 std::min(alignment(addend, result_type), alignment(result, result_type))};
   const auto choose = [&] {
     cublasLtMatmulPreferenceOpaque_t preference;
     check(cublasLtMatmulPreferenceInit(&preference));
     const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
       check(cublasLtMatmulPreferenceSetAttribute(&preference, attribute, &value, sizeof value));
     };
-    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
-           options.workspace.empty() ? kMaxWorkspaceBytes : options.workspace.size());
-    // A split over K must not add its parts in 16 bits.
-    if (size_of(result_type) == 2)
-      prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t(CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE));
+    const Allowance allowance = allowance_for(a, b, in_packs, options);
+    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, allowance.workspace_bytes);
+    prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t(allowance.reductions));
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignments[0]);
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignments[1]);
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignments[2]);
@@ -116,7 +151,7 @@ Gemm::Gemm(Context& context, const Matrix& a, const Matrix& b, const Matrix& res
     cublasLtMatmulHeuristicResult_t choice;
     int choices = 0;
     const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
-        call.handle, &call.operation, &call.first_layout, &call.second_layout, &call.result_layout,
+        call.handle, &call.operation, &call.first_layout, &call.second_layout, &call.addend_layout,
         &call.result_layout, &preference, 1, &choice, &choices);
     if (status != CUBLAS_STATUS_NOT_SUPPORTED) check(status);
     return choices > 0 ? std::optional(choice) : std::nullopt;
@@ -136,7 +171,8 @@ Gemm::Gemm(Context& context, const Matrix& a, const Matrix& b, const Matrix& res
                             int(options.dtype),
                             int(result_type),
                             options.allow_tf32,
-                            options.bias != nullptr,
+                            has_epilogue,
+                            call.bias_is_addend,
                             int64_t(options.workspace.size()),
                             alignments[0],
                             alignments[1],
@@ -157,10 +193,11 @@ void Gemm::run() const {
   if (!call.handle) return zero(call.context, call.result, call.options);
   if (!supported()) check(CUBLAS_STATUS_NOT_SUPPORTED);
   void* result = const_cast<void*>(call.result.data);
+  const void* addend = call.bias_is_addend ? call.options.bias : result;
   const auto run_with = [&](auto one) {
-    const decltype(one) beta = call.options.accumulate;
+    const decltype(one) beta = call.options.accumulate || call.bias_is_addend;
     check(cublasLtMatmul(call.handle, &call.operation, &one, call.first, &call.first_layout, call.second,
-                         &call.second_layout, &beta, result, &call.result_layout, result, &call.result_layout,
+                         &call.second_layout, &beta, addend, &call.addend_layout, result, &call.result_layout,
                          &call.choice->algo, call.workspace, call.choice->workspaceSize,
                          call.context.stream));
   };

@@ -81,6 +81,12 @@ void launch_untyped(Context& context, const char* name, const void* kernel, cons
   context.launched(name, kernel, shape);
 }
 
+bool is_capturing(cudaStream_t stream) {
+  cudaStreamCaptureStatus status;
+  check(cudaStreamIsCapturing(stream, &status), "stream query");
+  return status != cudaStreamCaptureStatusNone;
+}
+
 void fill_bytes(Context& context, void* data, size_t count, int byte) {
   check(cudaMemsetAsync(data, byte, count, context.stream), "memset");
 }

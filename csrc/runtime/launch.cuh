@@ -23,6 +23,9 @@ struct NotResident : std::runtime_error {
   using runtime_error::runtime_error;
 };
 
+// Whether the stream's work goes into a CUDA graph.
+bool is_capturing(cudaStream_t stream);
+
 void fill_bytes(Context& context, void* data, size_t count, int byte);
 
 void launch_untyped(Context& context, const char* name, const void* kernel, const LaunchShape& shape,

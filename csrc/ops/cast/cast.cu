@@ -26,14 +26,29 @@ std::optional<Transposition> as_transposition(const Params& params, const Layout
   return job;
 }
 
+// A copy of floats is one of integers of their size, which keeps the bits of a NaN.
+Params as_integers(Params params) {
+  const int bytes = size_of(params.from);
+  params.from = params.to = bytes == 2 ? DType::Int16 : bytes == 4 ? DType::Int32 : DType::Int64;
+  return params;
+}
+
 }  // namespace
 
 void run(Context& context, const Params& params, const Layout& layout) {
   if (params.from != params.to)
     return layout.is_flat() ? run_flat(context, params) : run_strided(context, params, layout);
+  if (layout.is_flat()) return run_flat(context, as_integers(params));
   if (const auto job = as_transposition(params, layout))
     return transpose(context, size_of(params.from), *job);
   run_strided_copy(context, params, layout);
+}
+
+const void* aligned(Context& context, const void* array, DType dtype, int64_t count) {
+  if (is_aligned(array)) return array;
+  void* copy = context.scratch(count * size_of(dtype));
+  run_flat(context, as_integers({array, copy, dtype, dtype, count}));
+  return copy;
 }
 
 }  // namespace paddle_ops::cast

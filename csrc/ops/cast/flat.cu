@@ -46,7 +46,7 @@ void run_flat(Context& context, const Params& params) {
   const Plan plan = plan_flat(params);
   with_type(params.from, [&]<class From>() {
     with_type(params.to, [&]<class To>() {
-      if constexpr (!std::is_same_v<From, To>)
+      if constexpr (!std::is_same_v<From, To> || (std::is_integral_v<From> && sizeof(From) > 1))
         launch(context, "cast_flat", flat<From, To>, plan.shape, params, plan.packs);
     });
   });

@@ -15,6 +15,9 @@ struct Plan {
 Plan plan_flat(const Params& params);
 Plan plan_strided(const Params& params, const Layout& layout);
 
+// The array itself if it starts on a pack, or else a copy in scratch.
+const void* aligned(Context& context, const void* array, DType dtype, int64_t count);
+
 void run_flat(Context& context, const Params& params);
 void run_strided(Context& context, const Params& params, const Layout& layout);
 void run_strided_copy(Context& context, Params params, Layout layout);

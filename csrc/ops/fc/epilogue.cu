@@ -141,11 +141,10 @@ void gate_backward(Context& context, const GateBackwardParams& params) {
 
 void run_epilogue_backward(Context& context, const BackwardParams& params, void* grad_sums) {
   const Problem& problem = params.problem;
-  const PartialRows partials = launch_column_sums<ActivationGradient>(
-      context, "fc_grad_epilogue", problem.rows(), problem.columns(), problem.dtype, params.grad_bias,
-      params.grad_output, params.saved, grad_sums, problem.activation);
-  const FoldJob job{partials, problem.columns(), params.grad_bias};
-  fold(context, problem.dtype, {&job, 1});
+  const ColumnSumPlan plan =
+      plan_column_sums(problem.rows(), problem.columns(), problem.dtype, context.device);
+  total_columns<ActivationGradient>(context, "fc_grad_epilogue", plan, params.grad_bias, params.grad_output,
+                                    params.saved, grad_sums, problem.activation);
 }
 
 }  // namespace paddle_ops::fc

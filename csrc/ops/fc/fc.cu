@@ -7,16 +7,13 @@ namespace paddle_ops::fc {
 
 namespace {
 
-// result = a @ b + bias, for a contiguous result. The bias must join the sum before that is rounded, which
-// cuBLASLt's own epilogue does in 16 bits only for aligned operands. It could apply relu too, but some of its
-// kernels turn NaN into 0. With `accumulate`, what the result holds takes the place of a bias.
+// result = a @ b + bias, for a contiguous result. cuBLASLt could apply relu too, but some of its kernels turn
+// NaN into 0. With `accumulate`, what the result holds takes the place of a bias.
 void multiply_and_add(Context& context, const Problem& problem, const Matrix& a, const Matrix& b,
                       const void* bias, void* result, bool accumulate) {
   const Matrix sums{result, a.rows, b.columns, b.columns};
   GemmOptions options{.dtype = problem.dtype, .allow_tf32 = problem.allow_tf32, .accumulate = accumulate};
-  const auto packed = [&](const Matrix& matrix) { return matrix.moves_in_packs(problem.dtype); };
-  const bool rounds_once = size_of(problem.dtype) > 2 || (packed(a) && packed(b) && packed(sums));
-  if (bias && a.columns > 0 && rounds_once) {
+  if (bias && a.columns > 0) {
     const Gemm gemm(context, a, b, sums,
                     {.dtype = problem.dtype, .allow_tf32 = problem.allow_tf32, .bias = bias});
     if (gemm.supported()) return gemm.run();
@@ -33,15 +30,10 @@ void multiply_and_add(Context& context, const Problem& problem, const Matrix& a,
 // The same, on copies padded with zeros where that pays.
 void multiply_padded(Context& context, const Problem& problem, const Matrix& a, const Matrix& b,
                      const void* bias, void* result, bool accumulate = false) {
-  const auto whole = [&](int64_t size, bool is_contiguous) {
-    return is_contiguous ? round_up(size, pack_width(problem.dtype, problem.dtype)) : size;
-  };
-  const int64_t m = whole(a.rows, a.transposed), k = whole(a.columns, !a.transposed || b.transposed),
-                n = whole(b.columns, true);
-  const bool result_moves = m != a.rows || n != b.columns;
-  if (!is_worth_padding(a.rows, a.columns, b.columns, problem.dtype, problem.allow_tf32) ||
-      (accumulate && result_moves))
+  const auto padding = plan_padding(a, b, problem.dtype, problem.allow_tf32);
+  if (!padding || (accumulate && padding->copies_result))
     return multiply_and_add(context, problem, a, b, bias, result, accumulate);
+  const int64_t m = padding->rows, k = padding->depth, n = padding->columns;
   const ScratchScope scope(context);
   Repacker before(context, problem.dtype), after(context, problem.dtype);
   const Matrix padded_a = before.padded(a, m, k), padded_b = before.padded(b, k, n);
@@ -102,8 +94,7 @@ void backward(Context& context, const BackwardParams& params) {
     run_epilogue_backward(context, params, buffer);
     grad_sums.data = buffer;
   } else if (n > 0 && params.grad_bias) {
-    const FoldJob job{sum_columns(context, params.grad_output, m, n, problem.dtype), n, params.grad_bias};
-    fold(context, problem.dtype, {&job, 1});
+    sum_columns_into(context, params.grad_output, m, n, problem.dtype, params.grad_bias);
   }
 
   if (params.grad_input)

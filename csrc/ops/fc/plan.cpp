@@ -13,6 +13,8 @@ constexpr int64_t kMaxSize = 1 << 30;  // our kernels keep each size and stride 
 constexpr int kMostPrefetchedBytesPerSm = 64 << 10;
 // With this many stages in half an SM, the next launch can start in the other half.
 constexpr int kFewestStages = 4;
+// Near ties go to our kernels, whose times scatter less about their estimates.
+constexpr float kGemmHandicap = 1.03;
 // Of one warp in float32. A chain of 1,250 steps rounds more than twice as much as cuBLAS does for one row.
 constexpr int kMostFloatSteps = 512;
 
@@ -36,7 +38,7 @@ class Planner {
       if (problem_.columns() <= kMostSlim)
         add_skinny(Strategy::FewColumns, problem_.columns(), problem_.rows());
     }
-    if (size == 2 && device_.has_wgmma()) {
+    if (size == 2 && device_.has_wgmma() && !problem_.input.transposed) {
       for (int boxes = 1; boxes <= 4; ++boxes) {
         if (problem_.columns() <= (boxes - 1) * kBoxRows) break;
         add_persistent(boxes);
@@ -54,6 +56,7 @@ class Planner {
         plan.strategy == Strategy::FewColumns || (plan.strategy == Strategy::Dots && problem_.rows() > 1);
     plan.prefetches = !streams_input && weight_bytes <= kMostPrefetchedBytesPerSm * device_.sm_count;
     plan.microseconds = estimate_microseconds(plan, problem_, device_);
+    if (plan.strategy == Strategy::Gemm) plan.microseconds *= kGemmHandicap;
     plans_.push_back(plan);
   }
 
@@ -193,7 +196,7 @@ std::vector<Plan> list_plans(const Problem& problem, const DeviceLimits& device)
 
 Plan plan_forward(const Problem& problem, const DeviceLimits& device, int rank) {
   const auto& [input, weight, dtype, activation, allow_tf32] = problem;
-  return remembered({input.rows, input.columns, weight.columns, input.stride, weight.stride,
+  return remembered({input.rows, input.columns, weight.columns, input.stride, weight.stride, input.transposed,
                      weight.transposed, is_aligned(input.data), is_aligned(weight.data), int(dtype),
                      int(activation), allow_tf32, rank, device.key(), device.bandwidth_per_sm},
                     [&] { return choose_plan(list_plans(problem, device), rank); });
@@ -208,22 +211,35 @@ std::optional<Plan> plan_gated(const GatedParams& params, const DeviceLimits& de
   };
   if (both.rows() > kMostRows || !suits(both.weight) || !suits(params.up_weight)) return std::nullopt;
   both.weight.columns *= 2;
-  return remembered(
-      {both.rows(), both.depth(), both.columns(), both.input.stride, both.weight.stride,
-       is_aligned(both.input.data), int(both.dtype), rank, device.key(), device.bandwidth_per_sm},
-      [&] {
-        std::vector<Plan> plans = list_plans(both, device);
-        std::erase_if(plans, [](const Plan& plan) { return plan.strategy != Strategy::FewRows; });
-        return plans.empty() ? std::nullopt : std::optional(choose_plan(plans, rank));
-      });
+  return remembered({both.rows(), both.depth(), both.columns(), both.input.stride, both.input.transposed,
+                     both.weight.stride, is_aligned(both.input.data), int(both.dtype), rank, device.key(),
+                     device.bandwidth_per_sm},
+                    [&] {
+                      std::vector<Plan> plans = list_plans(both, device);
+                      std::erase_if(plans,
+                                    [](const Plan& plan) { return plan.strategy != Strategy::FewRows; });
+                      return plans.empty() ? std::nullopt : std::optional(choose_plan(plans, rank));
+                    });
 }
 
-bool is_worth_padding(int64_t rows, int64_t depth, int64_t columns, DType dtype, bool allow_tf32) {
+std::optional<Padding> plan_padding(const Matrix& a, const Matrix& b, DType dtype, bool allow_tf32) {
   // The two copies take 4 us. At 256 x 1023 x 1001 they halve cuBLAS's 22.
   constexpr double kFewestProducts = 1 << 27;
-  constexpr int kShortestSide = 64;  // each copied element must serve this many products
-  return suits_tensor_cores(dtype, allow_tf32) && std::min({rows, depth, columns}) >= kShortestSide &&
-         double(rows) * depth * columns >= kFewestProducts;
+  // The products that each copied element must serve. Unaligned operands slow TF32 down less than 16 bits.
+  const double fewest_uses = size_of(dtype) == 2 ? 64 : 160;
+  const auto whole = [&](int64_t size, bool is_contiguous) {
+    return is_contiguous ? round_up(size, pack_width(dtype, dtype)) : size;
+  };
+  const int64_t m = whole(a.rows, a.transposed), k = whole(a.columns, !a.transposed || b.transposed),
+                n = whole(b.columns, true);
+  const bool copies_a = m != a.rows || k != a.columns || !a.starts_on_packs(dtype),
+             copies_b = k != b.rows || n != b.columns || !b.starts_on_packs(dtype),
+             copies_result = m != a.rows || n != b.columns;
+  const double copied = copies_a * m * k + copies_b * k * n + copies_result * m * n;
+  if (!suits_tensor_cores(dtype, allow_tf32) || copied == 0 ||
+      double(m) * k * n < std::max(kFewestProducts, fewest_uses * copied))
+    return std::nullopt;
+  return Padding{m, k, n, copies_result, float(copied * size_of(dtype))};
 }
 
 }  // namespace paddle_ops::fc

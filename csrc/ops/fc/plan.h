@@ -77,7 +77,14 @@ Plan plan_forward(const Problem& problem, const DeviceLimits& device, int rank);
 // columns, which the gate and the up projection take in turn.
 std::optional<Plan> plan_gated(const GatedParams& params, const DeviceLimits& device, int rank);
 
-// Whether cuBLAS gains more from aligned operands than their copies cost.
-bool is_worth_padding(int64_t rows, int64_t depth, int64_t columns, DType dtype, bool allow_tf32);
+// The sizes of a @ b on copies whose rows are whole packs.
+struct Padding {
+  int64_t rows, depth, columns;
+  bool copies_result;
+  float copied_bytes;
+};
+
+// Nothing unless cuBLAS gains more from those than they cost.
+std::optional<Padding> plan_padding(const Matrix& a, const Matrix& b, DType dtype, bool allow_tf32);
 
 }  // namespace paddle_ops::fc

@@ -17,6 +17,7 @@ struct Backward {
   using Real = Accumulator<In>;
   using Params = KernelParams;
   using Summary = GradientSums<Real>;
+  using Input = In;
   static constexpr ColumnWork kWork = ColumnWork::Both;
   static constexpr int kRegisters = registers_by_size<Out>(96, 128);
 

@@ -11,6 +11,7 @@ struct Forward {
   using Real = Accumulator<In>;
   using Params = ForwardParams;
   using Summary = Moments<Real>;
+  using Input = In;
   static constexpr ColumnWork kWork = ColumnWork::Both;
   static constexpr int kRegisters = registers_by_size<In>(80, 112);
 

@@ -112,7 +112,8 @@ class Gradients {
     if (grad_input && !team.only_measures()) write(slice, row, whole, grad_input, grad_sum);
   }
 
-  // Writes the block's share of its team's two partial rows. Several rows of a block meet in shared memory.
+  // Writes the block's share of its team's two partial rows. Several rows of a block meet in shared memory. A
+  // ragged row passes through it too, or each of its sums would be a memory transaction of its own.
   __device__ void write_partial_rows(const Slice& slice, const RowPlan& plan, void* partials) const {
     const int64_t columns = plan.matrix.columns;
     Real* of_team = static_cast<Real*>(partials) + plan.by_slices.divide(blockIdx.x) * 2 * columns;
@@ -123,7 +124,7 @@ class Gradients {
         if (has_bias_) slice.store_columns(both + columns, part, grad_bias_[part]);
       }
     };
-    if (plan.rows_per_block == 1) return store(of_team);
+    if (plan.slices > 1 || (plan.rows_per_block == 1 && !Slice::kRagged)) return store(of_team);
 
     Real* staged = reinterpret_cast<Real*>(dynamic_shared());
     const int span = (1 + has_bias_) * columns;
@@ -131,7 +132,8 @@ class Gradients {
     store(staged + slice.row_in_block * span);
     __syncthreads();
     for (int at = threadIdx.x; at < span; at += blockDim.x)
-      of_team[at] = sum_strided(staged + at, plan.rows_per_block, span);
+      of_team[at] =
+          plan.rows_per_block == 1 ? staged[at] : sum_strided(staged + at, plan.rows_per_block, span);
   }
 
  private:

@@ -2,13 +2,24 @@
 #pragma once
 
 #include "api/norm.h"
+#include "ops/cast/plan.h"
 #include "rows/column_plan.h"
 #include "rows/plan.h"
 
 namespace paddle_ops::norm {
 
-// ---- With an inner size of 1.
+// Only the tiles read a misaligned input in place.
+template <class Params>
+Params with_aligned_input(Context& context, Params params) {
+  const Problem& problem = params.problem;
+  params.input = cast::aligned(context, params.input, problem.input_type,
+                               problem.outer * problem.length * problem.inner);
+  return params;
+}
 
+// ---- A row lies along the last axis.
+
+bool suits_rows(const Problem& problem, const DeviceLimits& device);
 RowPlan plan_forward(const Problem& problem, const DeviceLimits& device);
 RowPlan plan_backward(const Problem& problem, const DeviceLimits& device);
 

@@ -2,8 +2,8 @@
 // left out.
 //
 // Most constants are a least-squares fit to some 3,800 plans for 100 problems on an H100; those named `warp`,
-// `wide` and `transpose` are estimates. No other card was timed: memory terms follow a card's bandwidth, and
-// the others its count of SMs.
+// `wide`, `double` and `transpose` are estimates. No other card was timed: memory terms follow a card's
+// bandwidth, and the others its count of SMs.
 #include "ops/rnn/cost.h"
 
 #include "device/tile_shape.h"
@@ -25,7 +25,8 @@ class Estimator {
         sums_(float(problem.batch) * problem.cell.gates * problem.hidden) {}
 
   float stepwise() const {
-    const float per_billion = size_ == 2 ? cost_("stepwise.half_products", 281.6, "SM us/1e9 products")
+    const float per_billion = size_ == 2   ? cost_("stepwise.half_products", 281.6, "SM us/1e9 products")
+                              : size_ == 8 ? cost_("stepwise.double_products", 4000, "SM us/1e9 products")
                               : problem_.allow_tf32
                                   ? cost_("stepwise.tf32_products", 1056, "SM us/1e9 products")
                                   : cost_("stepwise.float_products", 8360, "SM us/1e9 products");
@@ -36,6 +37,7 @@ class Estimator {
     const float work = cost_("stepwise.memory", 1.8, "x the sums' memory time") *
                            memory_microseconds(sums_ * size_, device_) +
                        std::max(products, weights);
+    // Two directions overlap on the card, but the host must still launch both.
     return (cost_("stepwise.launches", 6.9, "us/exchange") * exchanges() * problem_.steps +
             work * mean_steps()) *
            problem_.directions;
@@ -82,7 +84,8 @@ class Estimator {
         ceil_div(std::min<int64_t>(plan_.jobs, plan_.resident_teams), teams_at_one_per_sm(plan_, device_));
     const float step = exchange(blocks_per_sm) + product(blocks_per_sm) + gates();
     const int64_t waves = ceil_div(plan_.jobs, plan_.resident_teams);
-    return cost_("team.load_weights", 0.53, "us/96 words") * plan_.words / kUnitWords * waves +
+    return (size_ == 8) * cost_("team.double_start", 1.5, "us") * waves +
+           cost_("team.load_weights", 0.53, "us/96 words") * plan_.words / kUnitWords * waves +
            step * steps_in(waves) + problem_.backward * cost_("team.transpose", 6, "us");
   }
 
@@ -107,7 +110,7 @@ class Estimator {
   float exchange(int blocks_per_sm) const {
     if (plan_.strategy == Strategy::Block) return cost_("block.latency", 0.19, "us/exchange") * exchanges();
     const int vectors = problem_.matrix().vectors(),
-              operand_size = plan_.tensor_cores ? size_ : sizeof(float);
+              operand_size = plan_.tensor_cores ? size_ : std::max<int>(size_, sizeof(float));
     const float kilobytes = vectors * plan_.columns * problem_.hidden * operand_size / 1024.f;
     if (plan_.strategy == Strategy::Grid) {
       const float latency = plan_.l2.is_polled ? cost_("grid.polled_latency", 0.8, "us/exchange")
@@ -139,7 +142,8 @@ class Estimator {
                                                    : cost_("gates.wide", 0.1, "us/step");
     return cost_("gates.partial_sum", 0.003, "us/sum") * plan_.slices * plan_.width *
                problem_.matrix().sums() +
-           (plan_.first_owner == 0) * cost_("gates.both_roles", 0.039, "us/step") + wide;
+           (plan_.first_owner == 0) * cost_("gates.both_roles", 0.039, "us/step") + wide +
+           (size_ == 8) * cost_("gates.double", 0.6, "us/step");
   }
 
   const Plan& plan_;
@@ -183,17 +187,6 @@ int best_chunk_count(const Problem& problem, int layers, const Plan& alone, cons
     if (time < least) best = chunks, least = std::max(time, host);
   }
   return best;
-}
-
-// A single step has no ranked plans to fit. These thresholds are read off a few dozen timings on an H100.
-bool dots_beat_tiles(const Layer& layer, bool has_wgmma, const DeviceLimits& device) {
-  constexpr float kDotsPerUnit = 0.22, kDotsPerMebibyte = 20;        // SM us
-  constexpr float kTilesStartLater = 4.5;                            // us
-  constexpr float kTilesPerKibibyte = 3.5, kWgmmaPerKibibyte = 1.6;  // us, by the depth
-  const float kilobytes = (layer.input_size + layer.hidden) * size_of(layer.dtype) / 1024.f;
-  const float unit = kDotsPerUnit + kDotsPerMebibyte * layer.cell.shape().gates * kilobytes / 1024;
-  const float dots = layer.hidden * unit / device.sm_count * ceil_div(layer.sequences.batch, kDotRows);
-  return dots <= kTilesStartLater + (has_wgmma ? kWgmmaPerKibibyte : kTilesPerKibibyte) * kilobytes;
 }
 
 }  // namespace paddle_ops::rnn

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ops/rnn/plan.h"
+#include "ops/rnn/step/plan.h"
 #include "runtime/costs.h"
 
 namespace paddle_ops::rnn {
@@ -18,7 +19,7 @@ float estimate_microseconds(const Plan& plan, const Problem& problem, const Devi
 int best_chunk_count(const Problem& problem, int layers, const Plan& alone, const Plan& shared,
                      const DeviceLimits& device);
 
-// For one step of a few sequences.
-bool dots_beat_tiles(const Layer& layer, bool has_wgmma, const DeviceLimits& device);
+float estimate_microseconds(const StepPlan& plan, const Layer& layer, const DeviceLimits& device,
+                            Costs cost = Costs());
 
 }  // namespace paddle_ops::rnn

@@ -5,6 +5,7 @@
 #include "ops/rnn/layer.h"
 #include "ops/shared/column_sum.h"
 #include "ops/shared/repack.h"
+#include "ops/shared/small_products.h"
 #include "ops/shared/transpose.h"
 #include "runtime/gemm.h"
 #include "runtime/launch.cuh"
@@ -60,29 +61,35 @@ class RowOperands {
     const bool pays = context_.device.capability == kClusterCapability && layer_.hidden >= kMinHidden;
     if (!pays || !gains_from_column_major(layer_, right)) return right;
     const int64_t widest = std::max<int64_t>(layer_.hidden, layer_.projected ? 0 : layer_.input_size);
+    if (right.data == copied_) return copy_;
     if (!room_) room_ = context_.scratch(column_major_bytes(right.rows, widest, layer_.dtype));
-    return to_column_major(context_, layer_.dtype, right, room_);
+    copied_ = right.data;
+    return copy_ = to_column_major(context_, layer_.dtype, right, room_);
   }
 
  private:
   Context& context_;
   const Layer& layer_;
   void* room_ = nullptr;
+  const void* copied_ = nullptr;
+  Matrix copy_{};
 };
 
 // result = a^T @ b. A small result over many rows would keep few SMs busy, so the rows are cut into a batch
 // of GEMMs, and `folds` gets the job of adding those.
 void reduce_rows(Context& context, const Layer& layer, Matrix a, Matrix b, void* result,
                  std::vector<FoldJob>& folds) {
-  constexpr int kTile = 128, kMinRowsPerPart = 512;
+  constexpr int kTile = 128;
   const int64_t rows = a.rows, size = a.columns * b.columns;
-  if (size == 0) return;
+  // cuBLAS's own split is as good, up to these counts of rows. Within half a tile it gives up sooner.
+  const bool is_tiny = size <= kTile * kTile / 2;
+  const int64_t fewest_rows = is_tiny ? 1 << 10 : 1 << 14, fewest_rows_per_part = is_tiny ? 128 : 512;
   const int64_t tiles = ceil_div(a.columns, kTile) * ceil_div(b.columns, kTile);
-  const int64_t wanted_parts = std::min(rows / kMinRowsPerPart, context.device.sm_count / tiles);
+  const int64_t wanted_parts = std::min(rows / fewest_rows_per_part, context.device.sm_count / tiles);
   GemmOptions options{layer.dtype, layer.allow_tf32};
   // The parts' sums are float32, which cuBLAS forms from bfloat16 only where the tensor cores take it.
   const bool can_widen = layer.dtype != DType::BFloat16 || context.device.capability >= kMmaCapability;
-  if (wanted_parts < 4 || !can_widen)
+  if (rows < fewest_rows || wanted_parts < 4 || !can_widen)
     return multiply(context, a.t(), b, {result, a.columns, b.columns, b.columns}, options);
 
   const int64_t part_rows =
@@ -112,9 +119,8 @@ void reduce_rows(Context& context, const Layer& layer, Matrix a, Matrix b, void*
   folds.push_back({{partials, parts, size}, size, result});
 }
 
-}  // namespace
-
-void form_parameter_gradients(Context& context, const BackwardRecurrence& params) {
+// Each parameter's gradient, or part of one, as a sum over rows. Those of one right operand come together.
+std::vector<SmallProduct> list_gradients(const BackwardRecurrence& params) {
   const Layer& layer = params.layer;
   const int64_t hidden = layer.hidden;
   const CellShape cell = layer.cell.shape();
@@ -122,43 +128,56 @@ void form_parameter_gradients(Context& context, const BackwardRecurrence& params
   const int joint = cell.joint_gates, others = cell.gates - joint,
             first_other = cell.recurrent_gradient(joint);
   constexpr int kParts = 3;  // of the weights, and of the biases: the input's, and the state's two
-  static_assert(kMaxDirections * 2 * kParts <= kMaxFoldJobs);
-  std::vector<FoldJob> folds;
-  PartialRows column_sums{};
-  RowOperands operands(context, layer);
-
+  static_assert(kMaxDirections * 2 * kParts <= std::min(kMaxFoldJobs, kMaxSmallProducts));
+  std::vector<SmallProduct> products;
   for (int d = 0; d < layer.directions; ++d) {
-    const Parameters<void*>& grads = params.grads[d];
     const auto slots = [&](int first, int count) {
       return blocks_of(layer, params.grad_gates, cell.slots, d, first, count);
     };
-    if (grads.weight_ih)
-      reduce_rows(context, layer, slots(0, cell.gates), operands.prepare(input_of(layer)), grads.weight_ih,
-                  folds);
-    if (grads.weight_hh) {
-      const Matrix previous =
-          operands.prepare(cell.has_spare_slot() ? slots(cell.sums(), 1)
-                                                 : blocks_of(layer, params.previous_states, 1, d, 0, 1));
-      reduce_rows(context, layer, slots(0, joint), previous, grads.weight_hh, folds);
-      const Matrix operand =
-          cell.exchanges() == 1 ? previous : operands.prepare(slots(cell.recurrent_sum(joint), 1));
-      reduce_rows(context, layer, slots(first_other, others), operand,
-                  advance(grads.weight_hh, layer.dtype, joint * hidden * hidden), folds);
-    }
-
-    if ((grads.bias_ih || grads.bias_hh) && !column_sums.data) {
-      column_sums = sum_columns(context, params.grad_gates, layer.sequences.rows,
-                                layer.directions * cell.slots * hidden, layer.dtype);
-    }
-    const auto fold_bias = [&](void* bias, int first, int count, int from) {
-      if (!bias || count == 0) return;
-      PartialRows sums = column_sums;
-      sums.data = advance(sums.data, accumulator_of(layer.dtype), (d * cell.slots + from) * hidden);
-      folds.push_back({sums, count * hidden, advance(bias, layer.dtype, first * hidden)});
+    const auto add = [&](const Matrix& a, const Matrix& b, void* gradient, int first_gate) {
+      if (gradient && a.columns * b.columns > 0)
+        products.push_back({a, b, advance(gradient, layer.dtype, first_gate * hidden * b.columns)});
     };
-    fold_bias(grads.bias_ih, 0, cell.gates, 0);
-    fold_bias(grads.bias_hh, 0, joint, 0);
-    fold_bias(grads.bias_hh, joint, others, first_other);
+    const Matrix ones = column_of_ones(layer.sequences.rows);
+    const Matrix previous =
+        cell.has_spare_slot() ? slots(cell.sums(), 1) : blocks_of(layer, params.previous_states, 1, d, 0, 1);
+    const Matrix operand = cell.exchanges() == 1 ? previous : slots(cell.recurrent_sum(joint), 1);
+    const Parameters<void*>& grads = params.grads[d];
+    add(slots(0, cell.gates), input_of(layer), grads.weight_ih, 0);
+    add(slots(0, joint), previous, grads.weight_hh, 0);
+    add(slots(first_other, others), operand, grads.weight_hh, joint);
+    add(slots(0, cell.gates), ones, grads.bias_ih, 0);
+    add(slots(0, joint), ones, grads.bias_hh, 0);
+    add(slots(first_other, others), ones, grads.bias_hh, joint);
+  }
+  return products;
+}
+
+}  // namespace
+
+void form_parameter_gradients(Context& context, const BackwardRecurrence& params) {
+  const Layer& layer = params.layer;
+  const int64_t rows = layer.sequences.rows;
+  const std::vector<SmallProduct> products = list_gradients(params);
+  int64_t sums = 0;
+  for (const SmallProduct& product : products) sums += product.a.columns * product.b.columns;
+  if (are_small_products(rows, sums)) return run_small_products(context, layer.dtype, products);
+
+  std::vector<FoldJob> folds;
+  PartialRows column_sums{};
+  RowOperands operands(context, layer);
+  for (const auto& [a, b, result] : products) {
+    if (!is_ones(b)) {
+      reduce_rows(context, layer, a, operands.prepare(b), result, folds);
+      continue;
+    }
+    // One pass adds up every column of `grad_gates`, and each bias then folds those that its `a` covers.
+    if (!column_sums.data) column_sums = sum_columns(context, params.grad_gates, rows, a.stride, layer.dtype);
+    const int64_t first = (static_cast<const char*>(a.data) - static_cast<const char*>(params.grad_gates)) /
+                          size_of(layer.dtype);
+    PartialRows own = column_sums;
+    own.data = advance(own.data, accumulator_of(layer.dtype), first);
+    folds.push_back({own, a.columns, result});
   }
   fold(context, layer.dtype, folds);
 }

@@ -59,10 +59,11 @@ void run_narrow_projection(Context& context, const Layer& layer, void* projected
   const int64_t grid =
       std::min<int64_t>(ceil_div(layer.sequences.rows, down), kBlocksPerSm * context.device.sm_count);
   with_float_type(layer.dtype, [&]<class T>() {
-    with_constant<8, kMaxNarrowInput>(layer.input_size <= 8 ? 8 : kMaxNarrowInput, [&]<int kDepth>() {
-      launch(context, "narrow_projection", narrow_projection<T, kDepth>, {grid, kNarrowThreads}, layer,
-             static_cast<T*>(projected), blocks);
-    });
+    if constexpr (sizeof(T) < 8)
+      with_constant<8, kMaxNarrowInput>(layer.input_size <= 8 ? 8 : kMaxNarrowInput, [&]<int kDepth>() {
+        launch(context, "narrow_projection", narrow_projection<T, kDepth>, {grid, kNarrowThreads}, layer,
+               static_cast<T*>(projected), blocks);
+      });
   });
 }
 

@@ -13,14 +13,6 @@ namespace {
 // Paddings that keep the lanes of an MMA in different banks: in bytes, and in units.
 constexpr int kOperandPadding = 64, kPartialPadding = 4;
 
-bool can_fuse(const Problem& problem, const DeviceLimits& device) {
-  const int multiple = size_multiple(problem.dtype);
-  return device.has_wgmma() && uses_tensor_cores(problem.dtype, problem.allow_tf32, device) &&
-         problem.cell.exchanges() == 1 && !problem.backward && problem.fusable_input_size > 0 &&
-         problem.fusable_input_size % multiple == 0 && problem.hidden % multiple == 0 &&
-         std::max(problem.rows, problem.fusable_input_size) < kMaxTensorMapSize;
-}
-
 class Planner {
  public:
   Planner(const Problem& problem, const DeviceLimits& device) : problem_(problem), device_(device) {}
@@ -28,27 +20,32 @@ class Planner {
   std::vector<Plan> list() && {
     add({Strategy::Stepwise}, 1);
     if (can_fuse(problem_, device_)) add({Strategy::Fused}, 1);
+    if (problem_.steps == 1 && problem_.backward)
+      return std::move(plans_);  // one gate kernel, and no transposed weights
     const bool rows_fit_32_bits = problem_.rows * problem_.directions < 1 << 30;
-    if (device_.capability >= kPersistentCapability && problem_.dtype != DType::Float64 && rows_fit_32_bits) {
-      if (problem_.hidden <= max_warp_units(problem_.cell.gates)) add_warp();
-      const bool is_float = problem_.dtype == DType::Float32;
-      const bool tensor_cores = uses_tensor_cores(problem_.dtype, problem_.allow_tf32, device_);
-      const int gates = problem_.cell.gates;
-      const auto add_widths = [&](int words, bool on_tensor_cores) {
-        const int narrowest = narrowest_owner(on_tensor_cores),
-                  widest = widest_owner(gates, words, on_tensor_cores, is_float);
-        add_teams({.tensor_cores = on_tensor_cores, .words = words, .width = narrowest});
-        if (widest > narrowest) add_teams({.tensor_cores = on_tensor_cores, .words = words, .width = widest});
-      };
-      for (int words : {light_words(gates), heavy_words(gates)}) {
-        if (tensor_cores) add_widths(words, true);
-        if (is_float || !tensor_cores) add_widths(words, false);
-      }
-    }
+    if (device_.capability >= kPersistentCapability && rows_fit_32_bits) add_persistent();
     return std::move(plans_);
   }
 
  private:
+  void add_persistent() {
+    const int gates = problem_.cell.gates;
+    if (problem_.dtype == DType::Float64) return add_teams({.words = light_words(gates), .width = 1});
+    if (problem_.hidden <= max_warp_units(gates)) add_warp();
+    const bool is_float = problem_.dtype == DType::Float32;
+    const bool tensor_cores = uses_tensor_cores(problem_.dtype, problem_.allow_tf32, device_);
+    const auto add_widths = [&](int words, bool on_tensor_cores) {
+      const int narrowest = narrowest_owner(on_tensor_cores),
+                widest = widest_owner(gates, words, on_tensor_cores, is_float);
+      add_teams({.tensor_cores = on_tensor_cores, .words = words, .width = narrowest});
+      if (widest > narrowest) add_teams({.tensor_cores = on_tensor_cores, .words = words, .width = widest});
+    };
+    for (int words : {light_words(gates), heavy_words(gates)}) {
+      if (tensor_cores) add_widths(words, true);
+      if (is_float || !tensor_cores) add_widths(words, false);
+    }
+  }
+
   void add(Plan plan, int64_t resident_teams) {
     plan.resident_teams = resident_teams;
     plan.microseconds = estimate_microseconds(plan, problem_, device_);
@@ -61,14 +58,17 @@ class Planner {
         .thread_bytes();
   }
 
+  int real_bytes() const { return size_of(accumulator_of(problem_.dtype)); }
+
   int64_t vector_bytes(const Plan& plan) const {
-    return int64_t(problem_.hidden) * (plan.tensor_cores ? size_of(problem_.dtype) : sizeof(float));
+    return int64_t(problem_.hidden) * (plan.tensor_cores ? size_of(problem_.dtype) : real_bytes());
   }
 
   // Polling saves half a microsecond if each thread can load its share at once, and loses if it cannot.
   L2Shape l2_shape(const Plan& plan) const {
     const int vector = vector_bytes(plan), bytes = plan.columns * problem_.matrix().vectors() * vector;
-    if (bytes > L2Shape::kPolledPacks * kPackBytes * plan.shape.block) return {false, 2, plan.operand_bytes};
+    if (!can_poll(size_of(problem_.dtype)) || bytes > L2Shape::kPolledPacks * kPackBytes * plan.shape.block)
+      return {false, 2, plan.operand_bytes};
     // A longer ring fences less often, but takes longer to mark unwritten.
     constexpr int kFewestSlots = 8, kMostSlots = 64;
     const int slots = std::clamp<int64_t>(next_power_of_two(problem_.steps / 2), kFewestSlots, kMostSlots);
@@ -103,7 +103,7 @@ class Planner {
       const int blocks = ceil_div(problem_.hidden, plan.units);
       if (std::exchange(plan.blocks, blocks) == blocks) continue;  // more units, but no fewer blocks
 
-      plan.partial_stride = problem_.matrix().sum_places() * (plan.units + kPartialPadding) * sizeof(float);
+      plan.partial_stride = problem_.matrix().sum_places() * (plan.units + kPartialPadding) * real_bytes();
       if (blocks > 1 && blocks <= device_.sm_count) add_team(plan, Strategy::Grid, product_threads, 1);
       for (int per_sm = 1; per_sm <= 4 && blocks <= device_.max_cluster(); ++per_sm) {
         add_team(plan, blocks == 1 ? Strategy::Block : Strategy::Cluster, product_threads, per_sm);
@@ -228,30 +228,17 @@ bool uses_tensor_cores(DType dtype, bool allow_tf32, const DeviceLimits& device)
   return device.capability >= kMmaCapability && suits_tensor_cores(dtype, allow_tf32);
 }
 
+bool can_fuse(const Problem& problem, const DeviceLimits& device) {
+  const int multiple = size_multiple(problem.dtype);
+  return device.has_wgmma() && uses_tensor_cores(problem.dtype, problem.allow_tf32, device) &&
+         problem.cell.exchanges() == 1 && !problem.backward && problem.fusable_input_size > 0 &&
+         problem.fusable_input_size % multiple == 0 && problem.hidden % multiple == 0 &&
+         std::max(problem.rows, problem.fusable_input_size) < kMaxTensorMapSize;
+}
+
 int wgmma_step_sequences(int64_t batch, int hidden, const DeviceLimits& device) {
   return ceil_div(batch, kBoxRows) * ceil_div(hidden, kWgmmaStepUnits) <= device.sm_count ? kBoxRows
                                                                                           : 2 * kBoxRows;
-}
-
-std::optional<StepKernel> plan_single_step(const Layer& layer, const DeviceLimits& device) {
-  if (layer.sequences.steps != 1 || layer.projected) return std::nullopt;
-  const int64_t batch = layer.sequences.batch;
-  const bool has_wgmma = can_fuse(problem_of(layer, false), device);
-  if (batch <= kDotRows || dots_beat_tiles(layer, has_wgmma, device)) return StepKernel::Dots;
-  if (has_wgmma) return StepKernel::Wgmma;
-
-  const bool tensor_cores = uses_tensor_cores(layer.dtype, layer.allow_tf32, device);
-  if (!tensor_cores && size_of(layer.dtype) == 2) return std::nullopt;  // before 8.0 only cuBLAS has them
-
-  constexpr StepTile kLarge = step_tile(true);
-  const bool fills_card =
-      ceil_div(batch, kLarge.sequences()) * ceil_div(layer.hidden, kLarge.units()) >= 2 * device.sm_count / 3;
-  const auto fits = [&](const StepTile& tile) {
-    return tile.shared_bytes(layer.cell.shape(), layer.dtype) <= device.shared_per_block;
-  };
-  if (fills_card && fits(kLarge)) return StepKernel::LargeTiles;
-  if (fits(step_tile(false))) return StepKernel::SmallTiles;
-  return std::nullopt;
 }
 
 }  // namespace paddle_ops::rnn

@@ -42,8 +42,8 @@ constexpr int warp_blocks_per_sm(int gates, int units) {
   return words > 96 ? 2 : words > 48 ? 3 : words > 24 ? 4 : 6;
 }
 
-// A thread of a team keeps few words of weights or many. 32 for each gate divide the usual sizes evenly. A
-// lone gate with kMostWords would make one long chain of MMAs.
+// A thread of a team keeps few words of weights or, but for float64, many. 32 for each gate divide the usual
+// sizes evenly. A lone gate with kMostWords would make one long chain of MMAs.
 constexpr int light_words(int gates) { return 32 * gates; }
 constexpr int heavy_words(int gates) { return gates == 1 ? 128 : kMostWords; }
 // With 384 threads each has 168 registers, and with 256, 255.
@@ -92,6 +92,9 @@ constexpr RingShape ring_shape(const CellShape& cell, bool warp, int width, int 
   const int stages = warp ? 8 : width < 4 ? 4 : backward ? 2 : 3;
   return {stages, backward ? cell.slots + 2 : cell.gates, std::max(4, width * element_size)};
 }
+
+// Polling reserves one value of a word, and the low word of a float64 can have any.
+constexpr bool can_poll(int element_size) { return element_size < 8; }
 
 // One cooperative team's memory for its exchanges: see matrix/l2_exchange.cuh.
 struct L2Shape {
@@ -148,6 +151,8 @@ struct Problem {
 
 Problem problem_of(const Layer& layer, bool backward);
 
+bool uses_tensor_cores(DType dtype, bool allow_tf32, const DeviceLimits& device);
+
 // Every plan that can run the recurrence, in no order. Stepwise is always among them.
 std::vector<Plan> list_plans(const Problem& problem, const DeviceLimits& device);
 // The fastest of them, or the one of this rank.
@@ -163,48 +168,23 @@ struct Overlap {
 std::optional<Overlap> plan_overlap(const Layer& layer, int layers, bool backward, const DeviceLimits& device,
                                     int rank);
 
-// ---- Kernels that take one step, input projection included.
+// ---- The wgmma kernel, which takes a single step or each step of the fused strategy.
 
-enum class StepKernel { Dots, SmallTiles, LargeTiles, Wgmma };
-
-constexpr int kDotRows = 4;  // sequences that share a block's read of the weights
-
-// A warp takes 32 sequences by 16 units.
-struct StepTile {
-  int warps_down, warps_across, warps_deep;
-  int warp_bytes;  // of the depth, for one warp in one stage
-
-  static constexpr int kStages = 3;
-
-  constexpr int sequences() const { return 32 * warps_down; }
-  constexpr int units() const { return 16 * warps_across; }
-  constexpr int threads() const { return warps_down * warps_across * warps_deep * kWarpSize; }
-  constexpr int row_bytes() const { return warps_deep * warp_bytes; }
-  constexpr int stage_rows(const CellShape& cell) const { return sequences() + cell.gates * units(); }
-  constexpr int shared_bytes(const CellShape& cell, DType dtype) const {
-    const int sums = warps_deep * cell.sums() * sequences() * sums_stride(units());
-    return std::max(kStages * stage_rows(cell) * row_bytes(), sums * size_of(accumulator_of(dtype)));
-  }
-};
-
-// The small one splits the depth, so that a few sequences fill the card.
-constexpr StepTile step_tile(bool large) { return large ? StepTile{4, 2, 1, 128} : StepTile{1, 1, 4, 64}; }
+bool can_fuse(const Problem& problem, const DeviceLimits& device);
 
 constexpr int kWgmmaStepUnits = 64;
 
 // Of a block: 128, or 64 if that leaves half the card idle.
 int wgmma_step_sequences(int64_t batch, int hidden, const DeviceLimits& device);
 
-bool uses_tensor_cores(DType dtype, bool allow_tf32, const DeviceLimits& device);
-
-// The kernel for a layer of one step, if it has one.
-std::optional<StepKernel> plan_single_step(const Layer& layer, const DeviceLimits& device);
+// ---- The input projection.
 
 // A thread of the narrow projection keeps kNarrowSums rows of the weight in registers, and a block all rows.
+// In float64 they would not fit.
 constexpr int kMaxNarrowInput = 16, kNarrowSums = 4, kNarrowThreads = 256;
 
 inline bool suits_narrow_projection(const Layer& layer) {
-  return layer.input_size <= kMaxNarrowInput &&
+  return layer.dtype != DType::Float64 && layer.input_size <= kMaxNarrowInput &&
          layer.directions * layer.cell.shape().gates * layer.hidden <= kNarrowSums * kNarrowThreads;
 }
 

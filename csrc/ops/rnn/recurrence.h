@@ -1,4 +1,5 @@
-// The part of a layer that is sequential in time. H is a multiple of size_multiple here.
+// The part of a layer that is sequential in time. H is a multiple of size_multiple here, but for a single
+// step.
 #pragma once
 
 #include <limits>
@@ -45,6 +46,7 @@ struct BackwardRecurrence : BackwardParams {
 // A layer of one step, of any sizes.
 void run_dot_step(Context& context, const ForwardParams& params);
 void run_tiled_step(Context& context, const ForwardParams& params, bool large);
+void run_gemm_step(Context& context, const ForwardParams& params);
 // Every step of a layer, in a launch each.
 void run_wgmma_steps(Context& context, const ForwardParams& params);
 
@@ -67,7 +69,8 @@ void run_persistent(Context& context, const Recurrence& params, const Plan& plan
   switch (params.layer.dtype) {
     case DType::Float16: return run_persistent<DType::Float16>(context, params, plan);
     case DType::BFloat16: return run_persistent<DType::BFloat16>(context, params, plan);
-    default: return run_persistent<DType::Float32>(context, params, plan);
+    case DType::Float32: return run_persistent<DType::Float32>(context, params, plan);
+    default: return run_persistent<DType::Float64>(context, params, plan);
   }
 }
 

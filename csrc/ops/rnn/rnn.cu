@@ -1,6 +1,7 @@
 // The entry points. A layer whose sizes are not whole packs runs as a slightly larger one, whose extra
 // units and inputs meet only zero weights and so reach no real unit: one launch pads, and one crops.
 #include "ops/rnn/layer.h"
+#include "ops/rnn/step/plan.h"
 #include "ops/shared/repack.h"
 #include "runtime/launch.cuh"
 
@@ -114,9 +115,10 @@ void forward(Context& context, const ForwardParams& given, const Stack& stack) {
   Layer& layer = params.layer;
   if (layer.sequences.batch == 0) return zero_padding(context, layer, params.output, 1);
   layer.sequences = with_tables(context, layer.sequences);
-  const bool may_take_one_launch = stack.layers == 1 && context.plan_rank == 0;
-  if (const auto kernel = may_take_one_launch ? plan_single_step(layer, context.device) : std::nullopt) {
+  if (const auto kernel =
+          stack.layers == 1 ? plan_single_step(layer, context.device, context.plan_rank) : std::nullopt) {
     if (kernel == StepKernel::Dots) return run_dot_step(context, params);
+    if (kernel == StepKernel::Gemms) return run_gemm_step(context, params);
     if (kernel == StepKernel::Wgmma) return run_wgmma_steps(context, params);
     return run_tiled_step(context, params, kernel == StepKernel::LargeTiles);
   }
@@ -131,6 +133,13 @@ void forward(Context& context, const ForwardParams& given, const Stack& stack) {
 }
 
 void backward(Context& context, const BackwardParams& given, const Stack& stack) {
+  if (stack.layers == 1 && skips_padding_backward(given.layer)) {
+    BackwardParams params = given;
+    params.layer.sequences = with_tables(context, given.layer.sequences);
+    // The saved gates are padded, so their gradients would not lie over them.
+    params.may_overwrite_gates &= given.layer.hidden % size_multiple(given.layer.dtype) == 0;
+    return backward_layer(context, params);
+  }
   Padding padding(context, given.layer, stack.layers);
   BackwardParams params{padding.of(given.layer),
                         padding.of(given.output, &Shapes::output),

@@ -48,7 +48,16 @@ __global__ void __launch_bounds__(kFoldThreads) fold_rows(PADDLE_OPS_GRID_CONSTA
 }  // namespace
 
 PartialRows sum_columns(Context& context, const void* matrix, int64_t rows, int64_t columns, DType dtype) {
-  return launch_column_sums<PlainSource>(context, "column_sums", rows, columns, dtype, true, matrix);
+  const ColumnSumPlan plan = plan_column_sums(rows, columns, dtype, context.device);
+  void* partials = context.scratch(plan.partial_bytes());
+  launch_column_sums<PlainSource>(context, "column_sums", plan, partials, nullptr, matrix);
+  return {partials, plan.row_groups, columns};
+}
+
+void sum_columns_into(Context& context, const void* matrix, int64_t rows, int64_t columns, DType dtype,
+                      void* result) {
+  total_columns<PlainSource>(context, "column_sums", plan_column_sums(rows, columns, dtype, context.device),
+                             result, matrix);
 }
 
 void fold(Context& context, DType dtype, std::span<const FoldJob> jobs) {

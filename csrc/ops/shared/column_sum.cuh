@@ -1,5 +1,5 @@
 // A thread owns one pack of columns and walks down the rows of its group. One barrier at the end lets the
-// block add its threads' sums into one partial row.
+// block add its threads' sums into one partial row, or into the result if there is one group.
 #pragma once
 
 #include "device/pack.cuh"
@@ -11,10 +11,11 @@ namespace paddle_ops {
 
 // `Source` supplies the addends in two parts, so that several loads are in flight before any is used:
 // `load(offset)` reads a pack, and `addends(offset, loaded)` turns it into values.
-template <class Source, class Real, int kWidth>
+template <class Source, class T, int kWidth, class Real = Accumulator<T>>
 __global__ void __launch_bounds__(kColumnSumThreads)
-    column_sums(Source source, int64_t rows, int64_t columns, ColumnSumPlan plan, Real* partials) {
-  constexpr int kInFlight = 4;
+    column_sums(Source source, ColumnSumPlan plan, Real* partials, T* result) {
+  constexpr int kInFlight = kWidth > 1 ? 4 : 8;
+  const int64_t rows = plan.rows, columns = plan.columns;
   const int down = kColumnSumThreads / plan.across, x = threadIdx.x % plan.across,
             y = threadIdx.x / plan.across;
   const int64_t group = blockIdx.x / plan.column_tiles,
@@ -38,33 +39,47 @@ __global__ void __launch_bounds__(kColumnSumThreads)
       }
     }
   }
-  if (!partials) return;
+  if (!partials && !result) return;
 
   __shared__ Real staged[kColumnSumThreads * kWidth];
   for (int e = 0; e < kWidth; ++e) staged[threadIdx.x * kWidth + e] = sums[e];
   __syncthreads();
   const int tile_columns = plan.across * kWidth;
-  const int64_t own_column = first_pack * kWidth + threadIdx.x;
-  if (threadIdx.x >= tile_columns || own_column >= columns) return;
-  Real total = 0;
-  for (int i = 0; i < down; ++i) total += staged[i * tile_columns + threadIdx.x];
-  partials[group * columns + own_column] = total;
+  const int64_t first_column = first_pack * kWidth;
+  for (int own = threadIdx.x; own < tile_columns && first_column + own < columns; own += kColumnSumThreads) {
+    Real total = 0;
+    for (int i = 0; i < down; ++i) total += staged[i * tile_columns + own];
+    if (result) {
+      result[first_column + own] = narrow<T>(total);
+    } else {
+      partials[group * columns + first_column + own] = total;
+    }
+  }
 }
 
-// Runs Source<T, width>{arguments...} over the matrix. Without `keep_sums` only its side effects remain.
+// Runs Source<T, width>{arguments...} over the matrix. With nowhere to put the sums, only its side effects
+// remain.
 template <template <class, int> class Source, class... Arguments>
-PartialRows launch_column_sums(Context& context, const char* name, int64_t rows, int64_t columns, DType dtype,
-                               bool keep_sums, const Arguments&... arguments) {
-  const ColumnSumPlan plan = plan_column_sums(rows, columns, dtype, context.device);
-  void* partials =
-      keep_sums ? context.scratch(plan.row_groups * columns * size_of(accumulator_of(dtype))) : nullptr;
-  with_float_type(dtype, [&]<class T>() {
+void launch_column_sums(Context& context, const char* name, const ColumnSumPlan& plan, void* partials,
+                        void* result, const Arguments&... arguments) {
+  with_float_type(plan.dtype, [&]<class T>() {
     with_constant<1, kPackWidth<T>>(plan.width, [&]<int kWidth>() {
-      launch(context, name, column_sums<Source<T, kWidth>, Accumulator<T>, kWidth>, plan.shape,
-             {arguments...}, rows, columns, plan, static_cast<Accumulator<T>*>(partials));
+      launch(context, name, column_sums<Source<T, kWidth>, T, kWidth>, plan.shape, {arguments...}, plan,
+             static_cast<Accumulator<T>*>(partials), static_cast<T*>(result));
     });
   });
-  return {partials, plan.row_groups, columns};
+}
+
+// The same, down to a `result` of the matrix's type, which may be null.
+template <template <class, int> class Source, class... Arguments>
+void total_columns(Context& context, const char* name, const ColumnSumPlan& plan, void* result,
+                   const Arguments&... arguments) {
+  if (!result || plan.row_groups == 1)
+    return launch_column_sums<Source>(context, name, plan, nullptr, result, arguments...);
+  void* partials = context.scratch(plan.partial_bytes());
+  launch_column_sums<Source>(context, name, plan, partials, nullptr, arguments...);
+  const FoldJob job{{partials, plan.row_groups, plan.columns}, plan.columns, result};
+  fold(context, plan.dtype, {&job, 1});
 }
 
 }  // namespace paddle_ops

@@ -28,11 +28,15 @@ constexpr int kMaxFoldJobs = 12;
 void fold(Context& context, DType dtype, std::span<const FoldJob> jobs);
 
 struct ColumnSumPlan {
+  int64_t rows, columns;
+  DType dtype;
   int width;   // elements to an access
   int across;  // threads side by side; the rest of a block takes other rows
   int64_t column_tiles;
   int row_groups;  // and so, partial rows
   LaunchShape shape;
+
+  size_t partial_bytes() const { return row_groups * columns * size_of(accumulator_of(dtype)); }
 };
 
 constexpr int kColumnSumThreads = 256;
@@ -40,5 +44,8 @@ constexpr int kColumnSumThreads = 256;
 // For a contiguous, 16-byte aligned matrix with at least one column.
 ColumnSumPlan plan_column_sums(int64_t rows, int64_t columns, DType dtype, const DeviceLimits& device);
 PartialRows sum_columns(Context& context, const void* matrix, int64_t rows, int64_t columns, DType dtype);
+// The same down to one row of `dtype`, with a fold if that is needed.
+void sum_columns_into(Context& context, const void* matrix, int64_t rows, int64_t columns, DType dtype,
+                      void* result);
 
 }  // namespace paddle_ops

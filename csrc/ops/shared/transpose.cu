@@ -32,8 +32,8 @@ __global__ void __launch_bounds__(kThreads) transpose_tiles(PADDLE_OPS_GRID_CONS
     const int row = i * kLinesAtOnce + y;
     if (row < rows && x < columns) loaded[i] = source[row * job.from_stride + x];
   }
-  __shared__ T
-      tile[kSide][kSide + ceil_div(4, sizeof(T))];  // one word wider, to spread a column over the banks
+  // One word wider, to spread a column over the banks.
+  __shared__ T tile[kSide][kSide + ceil_div(4, sizeof(T))];
 #pragma unroll
   for (int i = 0; i < kInFlight; ++i) tile[i * kLinesAtOnce + y][x] = loaded[i];
   __syncthreads();

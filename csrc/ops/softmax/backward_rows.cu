@@ -33,7 +33,7 @@ struct Backward {
     __device__ void operator()(const Slice& slice, Team& team, std::array<const Out*, 2> inputs,
                                std::tuple<In*> results) const {
       In* grad_input = std::get<0>(results);
-      const auto grads = slice.load(inputs[0], 0), outputs = slice.load(inputs[1], 0);
+      const auto grads = slice.load_at_any_address(inputs[0], 0), outputs = slice.load(inputs[1], 0);
       auto own = Summary::empty();
       slice.for_each(
           [&](int part, int e) { own.add(is_log, widen(grads[part])[e], widen(outputs[part])[e]); });

@@ -10,6 +10,7 @@ template <class In, class Out>
 struct Forward {
   using Params = ForwardParams;
   using Summary = Normalizer<Accumulator<In>>;
+  using Input = In;
   static constexpr ColumnWork kWork = ColumnWork::Both;
   static constexpr int kRegisters = registers_by_size<In>(64, 80);
 
@@ -59,6 +60,7 @@ template <class In, class Out>
 struct Backward {
   using Params = BackwardParams;
   using Summary = GradientSum<Accumulator<In>>;
+  using Input = In;
   static constexpr ColumnWork kWork = ColumnWork::Both;
   static constexpr int kRegisters = registers_by_size<Out>(80, 128);
 

@@ -33,7 +33,7 @@ struct Forward {
     __device__ void operator()(const Slice& slice, Team& team, std::array<const In*, 1> input,
                                std::tuple<Out*> outputs) const {
       Out* output = std::get<0>(outputs);
-      auto x = widen(slice.load(input[0], -INFINITY));
+      auto x = widen(slice.load_at_any_address(input[0], -INFINITY));
       const Real max = team.max(slice.reduce([&](int part, int e) { return x[part][e]; },
                                              [](Real a, Real b) { return fmax(a, b); }));
       const Real pivot = pivot_of(max);

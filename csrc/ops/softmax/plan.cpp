@@ -5,8 +5,12 @@ namespace paddle_ops::softmax {
 namespace {
 
 RowShape shape_of(const Problem& problem) {
-  return {problem.outer * problem.inner, problem.length, pack_width(problem.input_type, problem.output_type),
-          int(problem.inner)};
+  return {problem.outer * problem.inner,
+          problem.length,
+          pack_width(problem.input_type, problem.output_type),
+          int(problem.inner),
+          problem.misaligned,
+          problem.batch_invariant};
 }
 
 RowLoad load_of(const Problem& problem, bool backward) {
@@ -16,11 +20,10 @@ RowLoad load_of(const Problem& problem, bool backward) {
 
 }  // namespace
 
-bool suits_rows(const Problem& problem, bool backward) {
-  // Wherever they fit, tiles were at least as fast as the column kernel, and up to four times faster.
-  constexpr int kMostInner = 1 << 12;
-  return problem.inner == 1 ||
-         (problem.inner <= kMostInner && fits_tiles(shape_of(problem), load_of(problem, backward)));
+bool suits_rows(const Problem& problem, bool backward, const DeviceLimits& device) {
+  constexpr int kMostInner = 1 << 12;  // no tile holds more
+  return problem.inner <= kMostInner &&
+         paddle_ops::suits_rows(shape_of(problem), load_of(problem, backward), device);
 }
 
 RowPlan plan_rows(const Problem& problem, bool backward, const DeviceLimits& device) {
@@ -30,8 +33,9 @@ RowPlan plan_rows(const Problem& problem, bool backward, const DeviceLimits& dev
 }
 
 ColumnPlan plan_columns(const Problem& problem, const DeviceLimits& device) {
-  return paddle_ops::plan_columns({problem.outer, problem.length, problem.inner}, size_of(problem.input_type),
-                                  ColumnWork::Both, device);
+  return paddle_ops::plan_columns(
+      {problem.outer, problem.length, problem.inner, problem.misaligned, problem.batch_invariant},
+      size_of(problem.input_type), ColumnWork::Both, device);
 }
 
 }  // namespace paddle_ops::softmax

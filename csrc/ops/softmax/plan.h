@@ -12,7 +12,7 @@ namespace paddle_ops::softmax {
 // The backward pass keeps two packs as they were loaded, which is eight registers at most.
 constexpr int kBackwardValuesPerPack = 8;
 
-bool suits_rows(const Problem& problem, bool backward);
+bool suits_rows(const Problem& problem, bool backward, const DeviceLimits& device);
 RowPlan plan_rows(const Problem& problem, bool backward, const DeviceLimits& device);
 void run_rows(Context& context, const ForwardParams& params, const RowPlan& plan);
 void run_rows(Context& context, const BackwardParams& params, const RowPlan& plan);

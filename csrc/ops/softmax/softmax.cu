@@ -5,7 +5,7 @@ namespace {
 
 template <class Params>
 void run(Context& context, const Params& params, bool backward) {
-  if (suits_rows(params.problem, backward)) {
+  if (suits_rows(params.problem, backward, context.device)) {
     run_rows(context, params, plan_rows(params.problem, backward, context.device));
   } else {
     run_columns(context, params, plan_columns(params.problem, context.device));

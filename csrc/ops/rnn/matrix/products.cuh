@@ -12,11 +12,12 @@
 
 namespace paddle_ops::rnn {
 
-// True float32. A thread holds one slice of one unit, and a warp's lanes read the same operands.
+// True float32, or float64. A thread holds one slice of one unit, and a warp's lanes read the same operands.
 template <class T, int kWords, MatrixShape kShape>
 class FmaProduct {
  public:
-  using Operand = float;
+  using Real = Accumulator<T>;
+  using Operand = Real;
   static constexpr int kWeightWords = kWords, kSliceBytes = kShape.slice_bytes(false, kWords), kGroup = 1;
 
   __device__ explicit FmaProduct(const Plan& plan)
@@ -24,11 +25,11 @@ class FmaProduct {
         slice_(threadIdx.x / plan.units),
         operands_(dynamic_shared() + slice_ * kVectors * kSliceBytes),
         partials_(dynamic_shared() + plan.partials_at + slice_ * plan.partial_slice_stride +
-                  unit_ * kPlaces * sizeof(float)) {}
+                  unit_ * kPlaces * sizeof(Real)) {}
 
   template <size_t kWidth>
-  __device__ static Pack<float, kWidth> to_operand(const std::array<float, kWidth>& values) {
-    return narrow<float>(values);
+  __device__ static Pack<Real, kWidth> to_operand(const std::array<Real, kWidth>& values) {
+    return narrow<Real>(values);
   }
 
   __device__ void load(const Gates& gates, const T* weight, int first_unit) {
@@ -53,8 +54,8 @@ class FmaProduct {
     int column = 0;
 #pragma unroll 1
     do {
-      const float* operands = operands_.at<float>(buffer + column * plan.operand_stride);
-      float sums[kCount * kChains] = {};
+      const Real* operands = operands_.at<Real>(buffer + column * plan.operand_stride);
+      Real sums[kCount * kChains] = {};
 #pragma unroll
       for (int k = 0; k < kDepth; k += 4) {
 #pragma unroll
@@ -65,7 +66,7 @@ class FmaProduct {
         }
       }
       for (int chain = kCount; chain < kCount * kChains; ++chain) sums[chain % kCount] += sums[chain];
-      float* partials = partials_.at<float>(column * plan.partial_stride);
+      Real* partials = partials_.at<Real>(column * plan.partial_stride);
       if constexpr (kShape.backward) {
         for (int g = 1; g < kCount; ++g) sums[0] += sums[g];
         partials[0] = sums[0];
@@ -76,9 +77,10 @@ class FmaProduct {
   }
 
  private:
-  static constexpr int kDepth = kSliceBytes / sizeof(float), kVectors = kShape.vectors(),
+  static constexpr int kDepth = kSliceBytes / sizeof(Real), kVectors = kShape.vectors(),
                        kPlaces = kShape.sum_places();
-  static_assert(kDepth % 4 == 0 && kShape.gates * kDepth == kWords, "each gate gets whole loads of four");
+  static_assert(kDepth % 4 == 0 && kShape.gates * kSliceBytes == kWords * sizeof(uint32_t),
+                "each gate gets whole loads of four");
 
   Values<T, 4> weights_[kShape.gates][kDepth / 4];
   int unit_, slice_;

@@ -22,7 +22,8 @@ class TeamMatrix {
   static constexpr int kWidth = kUnitsPerThread, kThreads = max_team_threads(Product::kWeightWords, kWidth),
                        kBlocksPerSm = 1;
   static constexpr bool kIsTeam = true;
-  using Units = std::array<float, kWidth>;
+  using Real = Accumulator<T>;
+  using Units = std::array<Real, kWidth>;
   using Sums = std::array<Units, kShape.sums()>;
 
   __device__ TeamMatrix(const Plan& plan, int hidden, char* exchange)
@@ -38,7 +39,7 @@ class TeamMatrix {
         operand_offset_(pin(operand_offset(column_, 0, unit_byte()))),
         operands_(dynamic_shared()),
         partials_(dynamic_shared() + plan.partials_at + min(column_, plan.columns - 1) * plan.partial_stride +
-                  (unit_ - first_unit_) * kPlaces * sizeof(float)),
+                  (unit_ - first_unit_) * kPlaces * sizeof(Real)),
         mbarriers_(mbarriers()),
         l2_(plan.l2, exchange + blockIdx.x / plan.blocks * plan.l2.bytes()) {
     // Nobody writes the padding of the operands and of the slices, which must add nothing.
@@ -62,7 +63,7 @@ class TeamMatrix {
 
   // They wait in shared memory, as the slice before the first.
   __device__ void set_biases(const Sums& biases) {
-    float* slice = partials_.at<float>(-plan_.partial_slice_stride);
+    Real* slice = partials_.at<Real>(-plan_.partial_slice_stride);
     for (int sum = 0; sum < kSums; ++sum) {
       for (int e = 0; e < kWidth; ++e) slice[position(sum, e)] = biases[sum][e];
     }
@@ -104,8 +105,9 @@ class TeamMatrix {
     } else if (strategy == Strategy::Block) {
       store_to(operands_.at<char>());
       __syncthreads();
-    } else if (plan_.l2.is_polled) {
-      l2_.write_polled(exchanges_, is_owner_, column_, unit_byte(), operands);
+    } else if (is_polled()) {
+      if constexpr (can_poll(sizeof(T)))
+        l2_.write_polled(exchanges_, is_owner_, column_, unit_byte(), operands);
       __syncthreads();  // or the product's warps would load in vain all through the owners' arithmetic
     } else {
       store_to(l2_.slot(exchanges_));
@@ -127,11 +129,11 @@ class TeamMatrix {
   // In an owner warp, the results of the last `multiply`, by gate.
   __device__ Sums sums() const {
     constexpr int kAtOnce = slices_at_once(kWidth);
-    std::array<float, kPlaces * kWidth> totals{};
+    std::array<Real, kPlaces * kWidth> totals{};
     const auto slice_at = [&](int slice) {
       decltype(totals) parts;
       for (int i = 0; i < kPlaces * kWidth; i += kWidth) {
-        const Units values = load_values<kWidth>(partials_.at<float>(slice * plan_.partial_slice_stride) + i);
+        const Units values = load_values<kWidth>(partials_.at<Real>(slice * plan_.partial_slice_stride) + i);
         for (int e = 0; e < kWidth; ++e) parts[i + e] = values[e];
       }
       return parts;
@@ -173,12 +175,13 @@ class TeamMatrix {
     return both;
   }
 
+  __device__ bool is_polled() const { return can_poll(sizeof(T)) && plan_.l2.is_polled; }
   __device__ int copy() const { return exchanges_ % 2 * plan_.operand_bytes; }
   __device__ Mbarrier& mbarrier() const { return mbarriers_.at<Mbarrier>()[exchanges_ % 2]; }
 
   template <int kVectors>
   __device__ void fetch_from_l2() {
-    if (plan_.l2.is_polled) {
+    if (is_polled()) {
       l2_.poll<kVectors>(exchanges_, plan_.columns, [&](int column, int vector, int byte, uint4 pack) {
         *operands_.at<uint4>(operand_offset(column, vector, byte)) = pack;
       });

@@ -1,10 +1,10 @@
 // The whole recurrence in one launch, forward or backward.
 //
-// A thread owns a few hidden units of one sequence, and keeps their state, or its gradient, in float32 for
-// all steps. A Matrix (WarpMatrix or TeamMatrix) holds the recurrent weights in registers and does all the
-// synchronising: owners `send` it their values, all threads `multiply`, and owners read the `sums`. A
-// step takes one or two such exchanges, as the Cell says. A tile stops at its longest sequence. H is limited
-// by the card's registers.
+// A thread owns a few hidden units of one sequence, and keeps their state, or its gradient, in float32 or
+// float64 for all steps. A Matrix (WarpMatrix or TeamMatrix) holds the recurrent weights in registers and
+// does all the synchronising: owners `send` it their values, all threads `multiply`, and owners read the
+// `sums`. A step takes one or two such exchanges, as the Cell says. A tile stops at its longest sequence. H
+// is limited by the card's registers.
 //
 // A step is one warp's chain of dependent instructions, at about three cycles each and twenty a
 // branch. So steps past a sequence's end run too, under predicates, and options are decided outside the loop.
@@ -94,7 +94,7 @@ __device__ void run_tile(const ForwardRecurrence& params, const Plan& plan, cons
     // A step's results are stored during the next one, while its state is on its way to the team.
     const auto finish = [&](int step) {
       const int row = seat.row(step, options.step_starts);
-      store_if(seat.has(step), seat.in_row<T>(params.output, layer, row, 1), narrow<T>(output));
+      store_values_if(seat.has(step), seat.in_row<T>(params.output, layer, row, 1), output);
       store_slots_if(seat.has(step) && params.gates, seat.gates,
                      seat.in_row<T>(params.gates, layer, row, kSlots), slots);
     };
@@ -203,7 +203,7 @@ __device__ void run_tile(const BackwardRecurrence& params, const Plan& plan, con
       if (matrix.in_owner_warp()) {
         const int row = seat.row(step, step_starts);
         if constexpr (!Cell::shape().has_spare_slot())
-          store_if(live, seat.in_row<T>(params.previous_states, layer, row, 1), narrow<T>(previous));
+          store_values_if(live, seat.in_row<T>(params.previous_states, layer, row, 1), previous);
         store_slots_if(live, seat.gates, seat.in_row<T>(params.grad_gates, layer, row, kSlots), grads.slots);
         prefetch(step - Ring::kStages, options);
       }

@@ -19,6 +19,13 @@ inline const char* persistent_name(Strategy strategy, bool backward) {
 
 // Calls `body.operator()<Matrix>()` with the plan's Matrix.
 template <class T, MatrixShape kShape, class Body>
+  requires(sizeof(T) == 8)
+void with_matrix(const Plan&, Body&& body) {
+  body.template operator()<TeamMatrix<T, FmaProduct<T, light_words(kShape.gates), kShape>, 1, kShape>>();
+}
+
+template <class T, MatrixShape kShape, class Body>
+  requires(sizeof(T) < 8)
 void with_matrix(const Plan& plan, Body&& body) {
   constexpr bool kFloat = std::is_same_v<T, float>;
   if (plan.strategy == Strategy::Warp) {
@@ -39,9 +46,12 @@ void with_matrix(const Plan& plan, Body&& body) {
 
 template <DType kType, class Recurrence>
 void run_persistent(Context& context, const Recurrence& params, const Plan& plan) {
-  using T = std::conditional_t<kType == DType::Float16, half,
-                               std::conditional_t<kType == DType::BFloat16, bfloat16, float>>;
+  using T =
+      std::conditional_t<kType == DType::Float16, half,
+                         std::conditional_t<kType == DType::BFloat16, bfloat16,
+                                            std::conditional_t<kType == DType::Float32, float, double>>>;
   constexpr bool kBackward = std::is_same_v<Recurrence, BackwardRecurrence>;
+  constexpr bool kHasUsualCopy = sizeof(T) < 8;  // beside float64's exponentials a few branches do not count
   const std::string name = kernel_name(params.layer, persistent_name(plan.strategy, kBackward));
   const size_t exchange_bytes = plan.shape.grid / plan.blocks * plan.l2.bytes();
   char* exchange = exchange_bytes ? static_cast<char*>(context.scratch(exchange_bytes)) : nullptr;
@@ -52,7 +62,7 @@ void run_persistent(Context& context, const Recurrence& params, const Plan& plan
   with_cell(params.layer.cell, [&]<class Cell>() {
     with_matrix<T, MatrixShape{Cell::shape().gates, kBackward}>(plan, [&]<class Matrix>() {
       const auto kernel = Options::of(params.layer, plan).are_usual()
-                              ? persistent<T, Cell, Matrix, true, Recurrence>
+                              ? persistent<T, Cell, Matrix, kHasUsualCopy, Recurrence>
                               : persistent<T, Cell, Matrix, false, Recurrence>;
       for (int64_t job = 0; job < plan.jobs; job += shape.grid / plan.blocks) {
         shape.grid = std::min(shape.grid, (plan.jobs - job) * plan.blocks);

@@ -3,6 +3,7 @@
 
 #include "ops/rnn/cells/cells.cuh"
 #include "ops/rnn/recurrence.h"
+#include "ops/rnn/step/plan.h"
 #include "runtime/launch.cuh"
 
 namespace paddle_ops::rnn {

@@ -176,7 +176,7 @@ class TileProduct {
 
 template <class T, class Cell, bool kTensorCores, bool kLarge>
 __global__ void __launch_bounds__(step_tile(kLarge).threads(), sizeof(T) == 8 ? 1
-                                                               : kLarge       ? 1 + kTensorCores
+                                                               : kLarge       ? 2
                                                                               : 3)
     tiled_step(PADDLE_OPS_GRID_CONSTANT StepParams step) {
   using Real = Accumulator<T>;
@@ -251,7 +251,7 @@ void run_tiled_step(Context& context, const ForwardParams& params, bool large) {
   for_each_pass(context, params, [&](const StepParams& step) {
     with_type_and_cell(layer, [&]<class T, class Cell>() {
       with_constant<(sizeof(T) == 2), (sizeof(T) <= 4)>(tensor_cores, [&]<bool kTensorCores>() {
-        with_constant<false, true>(large, [&]<bool kLarge>() {
+        with_constant<false, kTensorCores>(large, [&]<bool kLarge>() {
           constexpr StepTile kTile = step_tile(kLarge);
           const int64_t tiles = ceil_div(layer.sequences.batch, kTile.sequences()) *
                                 ceil_div(step.padded_hidden, kTile.units());

@@ -75,6 +75,7 @@ template <class In>
 struct OverColumns {
   using Real = Accumulator<In>;
   using Params = BackwardParams;
+  using Input = In;
   static constexpr ColumnWork kWork = ColumnWork::Writes;
   static constexpr int kRegisters = registers_by_size<In>(64, 80);
 

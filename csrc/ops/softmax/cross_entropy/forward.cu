@@ -155,6 +155,7 @@ struct OverColumns {
   using Real = Accumulator<In>;
   using Params = KernelParams;
   using Summary = Scores<Real>;
+  using Input = In;
   static constexpr ColumnWork kWork = ColumnWork::Reduces;
   static constexpr int kRegisters = registers_by_size<In>(64, 80);
 

@@ -1,0 +1,55 @@
+#include "ops/rnn/step/plan.h"
+
+#include "ops/rnn/cost.h"
+#include "runtime/ranking.h"
+
+namespace paddle_ops::rnn {
+namespace {
+
+StepPlan plan_of(StepKernel kernel, const Layer& layer, const DeviceLimits& device) {
+  constexpr float kGemmsHandicap = 1.1;  // the host has two more launches to make
+  const float microseconds = estimate_microseconds(StepPlan{kernel}, layer, device);
+  return {kernel, kernel == StepKernel::Gemms ? kGemmsHandicap * microseconds : microseconds};
+}
+
+}  // namespace
+
+std::vector<StepPlan> list_plans(const Layer& layer, const DeviceLimits& device) {
+  std::vector<StepPlan> plans;
+  const auto add_if = [&](bool can_run, StepKernel kernel) {
+    if (can_run) plans.push_back(plan_of(kernel, layer, device));
+  };
+  const auto fits = [&](bool large) {
+    return step_tile(large).shared_bytes(layer.cell.shape(), layer.dtype) <= device.shared_per_block;
+  };
+  const bool tensor_cores = uses_tensor_cores(layer.dtype, layer.allow_tf32, device);
+  add_if(true, StepKernel::Dots);
+  add_if((tensor_cores || size_of(layer.dtype) > 2) && fits(false), StepKernel::SmallTiles);
+  add_if(tensor_cores && fits(true), StepKernel::LargeTiles);
+  add_if(can_fuse(problem_of(layer, false), device), StepKernel::Wgmma);
+  add_if(layer.cell.shape().exchanges() == 1, StepKernel::Gemms);
+  return plans;
+}
+
+std::optional<StepKernel> plan_single_step(const Layer& layer, const DeviceLimits& device, int rank) {
+  if (layer.sequences.steps != 1 || layer.projected) return std::nullopt;
+  if (layer.sequences.batch <= kDotRows && rank == 0) return StepKernel::Dots;
+  const std::vector<StepPlan> plans = list_plans(layer, device);
+  if (rank >= int(plans.size())) return std::nullopt;
+  const StepPlan plan = choose_plan(plans, rank);
+  // With two exchanges, only the stepwise strategy has GEMMs. Its further launches take as long again.
+  const bool wants_gemms = rank == 0 && layer.cell.shape().exchanges() == 2 &&
+                           2 * plan_of(StepKernel::Gemms, layer, device).microseconds < plan.microseconds;
+  return wants_gemms ? std::nullopt : std::optional(plan.kernel);
+}
+
+bool skips_padding_backward(const Layer& layer) {
+  // One step cannot repay copies of the weights, unless many sequences meet them on tensor cores.
+  const int fewest_padded_sequences = size_of(layer.dtype) == 2 ? 32 : 256;
+  const bool is_whole =
+      layer.hidden % size_multiple(layer.dtype) == 0 && layer.input_size % size_multiple(layer.dtype) == 0;
+  return layer.sequences.steps == 1 && (is_whole || !suits_tensor_cores(layer.dtype, layer.allow_tf32) ||
+                                        layer.sequences.batch < fewest_padded_sequences);
+}
+
+}  // namespace paddle_ops::rnn

@@ -1,0 +1,102 @@
+"""Under deterministic algorithms, a row's bits depend neither on its batch nor on its place there."""
+
+import itertools
+
+import pytest
+import torch
+from paths import CARDS, add_norm, layer_norm
+from support import assert_accurate, floats, misaligned, outputs_and_gradients, randn
+from test_plans import DTYPES, WIDTHS, assert_launchable, cards, plans
+from torch.nn import functional
+
+import paddle_ops as po
+
+
+@pytest.fixture(autouse=True)
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+# Ours, torch's, the count of batched operands, and that of parameters.
+OPS = {
+    "softmax": (lambda x: po.softmax(x, 1), lambda x: x.softmax(1), 1, 0),
+    "log_softmax": (lambda x: po.log_softmax(x, 1), lambda x: x.log_softmax(1), 1, 0),
+    "layer_norm": (
+        lambda x, *parameters: layer_norm(x, *parameters, dim=1),
+        lambda x, *parameters: functional.layer_norm(x.movedim(1, -1), x.shape[1:2], *parameters).movedim(
+            -1, 1
+        ),
+        1,
+        2,
+    ),
+    "rms_norm": (
+        lambda x, weight: layer_norm(x, weight, centres=False, dim=1),
+        lambda x, weight: functional.rms_norm(x.movedim(1, -1), x.shape[1:2], weight, 1e-5).movedim(-1, 1),
+        1,
+        1,
+    ),
+    "add_norm": (
+        lambda *tensors: add_norm(*tensors, centres=True),
+        lambda x, other, *parameters: (functional.layer_norm(x + other, x.shape[1:], *parameters), x + other),
+        2,
+        2,
+    ),
+}
+SHAPES = [(3000, 5), (3000, 64), (1500, 197), (700, 383), (700, 768), (500, 1001), (300, 4096), (150, 20_000)]
+SHAPES += [(70, 50_257), (40, 131_072), (11, 600_000), (300, 19, 7), (200, 96, 64), (40, 3000, 3)]
+
+
+@pytest.mark.gpu
+@floats
+@pytest.mark.parametrize("card", CARDS[:2], ids=["clusters", "no_clusters"])
+@pytest.mark.parametrize(
+    ("op", "shape"),
+    [(op, shape) for op in OPS for shape in SHAPES if op != "add_norm" or len(shape) == 2],
+    ids=str,
+)
+def test_a_row_has_the_same_bits_in_any_batch(op, shape, card, dtype):
+    ours, stock, batched, parameter_count = OPS[op]
+    tensors = [randn(*shape, dtype=dtype) for _ in range(batched)]
+    parameters = [randn(shape[1], dtype=dtype) for _ in range(parameter_count)]
+    with card.planned():
+        assert_accurate(ours, stock, tensors + parameters)
+        whole, seeds = outputs_and_gradients(ours, tensors + parameters)
+        for rows, place in [
+            (slice(3, 4), torch.clone),
+            (slice(1, 10), misaligned),
+            (slice(5, None), torch.detach),
+        ]:
+            part, _ = outputs_and_gradients(
+                ours, [place(x[rows]) for x in tensors] + parameters, [place(seed[rows]) for seed in seeds]
+            )
+            for got, want in zip(part[: 2 * batched], whole, strict=False):
+                assert torch.equal(got, want[rows])
+
+
+@cards
+@pytest.mark.parametrize("backward", [False, True])
+def test_the_order_of_a_rows_sums_does_not_depend_on_the_batch(card, backward):
+    fields = [
+        "strategy",
+        "width",
+        "packs",
+        "lanes",
+        "slices",
+        "slice_packs",
+        "depth",
+        "along",
+        "slice_length",
+    ]
+    for width, inner, dtype in itertools.product(WIDTHS[::2], [1, 3, 64], DTYPES):
+        orders = set()
+        for rows in (1, 7, 300, 20_000):
+            both = (
+                plans.softmax(card, rows, width, inner, dtype, backward),
+                plans.layer_norm(card, rows, width, dtype, backward, inner),
+            )
+            for plan in both:
+                assert_launchable(plan["shape"], card)
+            orders.add(tuple(plan.get(field) for plan in both for field in fields))
+        assert len(orders) == 1, (width, inner, dtype)
