@@ -1,13 +1,14 @@
 """Under deterministic algorithms, a row's bits depend neither on its batch nor on its place there."""
 
 import itertools
+from functools import partial
 
+import formulas
 import pytest
 import torch
 from paths import CARDS, add_norm, layer_norm
 from support import assert_accurate, floats, misaligned, outputs_and_gradients, randn
 from test_plans import DTYPES, WIDTHS, assert_launchable, cards, plans
-from torch.nn import functional
 
 import paddle_ops as po
 
@@ -23,26 +24,14 @@ def deterministic():
 OPS = {
     "softmax": (lambda x: po.softmax(x, 1), lambda x: x.softmax(1), 1, 0),
     "log_softmax": (lambda x: po.log_softmax(x, 1), lambda x: x.log_softmax(1), 1, 0),
-    "layer_norm": (
-        lambda x, *parameters: layer_norm(x, *parameters, dim=1),
-        lambda x, *parameters: functional.layer_norm(x.movedim(1, -1), x.shape[1:2], *parameters).movedim(
-            -1, 1
-        ),
-        1,
-        2,
-    ),
+    "layer_norm": (partial(layer_norm, dim=1), partial(formulas.layer_norm, dim=1), 1, 2),
     "rms_norm": (
-        lambda x, weight: layer_norm(x, weight, centres=False, dim=1),
-        lambda x, weight: functional.rms_norm(x.movedim(1, -1), x.shape[1:2], weight, 1e-5).movedim(-1, 1),
+        partial(layer_norm, centres=False, dim=1),
+        partial(formulas.layer_norm, centres=False, dim=1),
         1,
         1,
     ),
-    "add_norm": (
-        lambda *tensors: add_norm(*tensors, centres=True),
-        lambda x, other, *parameters: (functional.layer_norm(x + other, x.shape[1:], *parameters), x + other),
-        2,
-        2,
-    ),
+    "add_norm": (partial(add_norm, centres=True), formulas.add_norm, 2, 2),
 }
 SHAPES = [(3000, 5), (3000, 64), (1500, 197), (700, 383), (700, 768), (500, 1001), (300, 4096), (150, 20_000)]
 SHAPES += [(70, 50_257), (40, 131_072), (11, 600_000), (300, 19, 7), (200, 96, 64), (40, 3000, 3)]

@@ -25,6 +25,7 @@ constexpr bool suits_tensor_cores(DType type, bool allow_tf32) {
 
 // Elements to an access, such that the wider type moves 16 bytes and a warp is contiguous in both.
 constexpr int pack_width(DType a, DType b) { return kPackBytes / std::max(size_of(a), size_of(b)); }
+constexpr int kWidestFloatPack = pack_width(DType::Float16, DType::Float16);
 
 // Pointer arithmetic for host code, which knows element types only at run time.
 inline const void* advance(const void* data, DType type, int64_t elements) {

@@ -180,8 +180,7 @@ NormCall rms_norm_call(const Checks& check, const Tensor& input, c10::SymIntArra
 bool adds_in_kernels(const Tensor& input, const Tensor& residual, c10::SymIntArrayRef shape,
                      const MaybeTensor& weight, const MaybeTensor& bias) {
   // With a residual, the kernels keep a row's bits in any batch only if it is whole packs, of any type.
-  constexpr int kMostPerPack = 8;
-  if (wants_batch_invariance() && c10::multiply_integers(shape) % kMostPerPack != 0) return false;
+  if (wants_batch_invariance() && c10::multiply_integers(shape) % kWidestFloatPack != 0) return false;
   return suits_float_kernels(input, residual, weight, bias) && input.dtype() == residual.dtype() &&
          input.device() == residual.device() && input.sym_sizes() == residual.sym_sizes();
 }

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "api/arithmetic.h"
+#include "api/dtype.h"
 
 namespace paddle_ops {
 namespace {
@@ -100,10 +100,9 @@ RowPlan as_grid(RowPlan plan, int64_t teams) {
 
 // The fewest rows after which a tile ends on a pack, in every tensor.
 int64_t tile_period(const RowShape& matrix) {
-  constexpr int kMostPerPack = 8;
   return matrix.inner == 1
-             ? kMostPerPack
-             : matrix.inner * (kMostPerPack / std::gcd(matrix.columns * matrix.inner, kMostPerPack));
+             ? kWidestFloatPack
+             : matrix.inner * (kWidestFloatPack / std::gcd(matrix.columns * matrix.inner, kWidestFloatPack));
 }
 
 // Outside a tile, a ragged row's place in memory decides which lane adds which of its elements.

@@ -1,3 +1,4 @@
+#include "device/job_table.cuh"
 #include "ops/shared/column_sum.cuh"
 
 namespace paddle_ops {
@@ -15,20 +16,15 @@ struct PlainSource {
 
 constexpr int kFoldThreads = 512;
 
-struct FoldJobs {
-  FoldJob jobs[kMaxFoldJobs];
-  int64_t first_block[kMaxFoldJobs + 1];
-  int across;  // columns of a block, a power of two; its other threads take other rows
-};
+using FoldJobs = JobTable<FoldJob, kMaxFoldJobs>;
 
+// A block takes `across` columns, a power of two. Its other threads take other rows.
 template <class T>
-__global__ void __launch_bounds__(kFoldThreads) fold_rows(PADDLE_OPS_GRID_CONSTANT FoldJobs all) {
+__global__ void __launch_bounds__(kFoldThreads) fold_rows(PADDLE_OPS_GRID_CONSTANT FoldJobs all, int across) {
   using Real = Accumulator<T>;
-  int index = 0;
-  while (blockIdx.x >= all.first_block[index + 1]) ++index;
-  const FoldJob& job = all.jobs[index];
-  const int down = kFoldThreads / all.across, y = threadIdx.x / all.across;
-  const int64_t column = (blockIdx.x - all.first_block[index]) * all.across + threadIdx.x % all.across;
+  const auto [job, block] = all.of_this_block();
+  const int down = kFoldThreads / across, y = threadIdx.x / across;
+  const int64_t column = block * across + threadIdx.x % across;
   await_previous_kernel();
 
   Real sum = 0;
@@ -42,7 +38,7 @@ __global__ void __launch_bounds__(kFoldThreads) fold_rows(PADDLE_OPS_GRID_CONSTA
   staged[threadIdx.x] = sum;
   __syncthreads();
   if (y > 0 || column >= job.columns) return;
-  static_cast<T*>(job.result)[column] = narrow<T>(sum_strided(staged + threadIdx.x, down, all.across));
+  static_cast<T*>(job.result)[column] = narrow<T>(sum_strided(staged + threadIdx.x, down, across));
 }
 
 }  // namespace
@@ -62,21 +58,16 @@ void sum_columns_into(Context& context, const void* matrix, int64_t rows, int64_
 
 void fold(Context& context, DType dtype, std::span<const FoldJob> jobs) {
   constexpr int kRowsPerThread = 8, kMinAcross = 16;
-  if (jobs.size() > kMaxFoldJobs) throw std::logic_error("paddle_ops: too many jobs for one fold");
   int64_t most_rows = 1;
   for (const FoldJob& job : jobs) most_rows = std::max(most_rows, job.partials.count);
   const int64_t down = next_power_of_two(ceil_div(most_rows, kRowsPerThread));
-
-  FoldJobs all{.across = std::max<int>(kMinAcross, kFoldThreads / down)};
-  int count = 0;
+  const int across = std::max<int>(kMinAcross, kFoldThreads / down);
+  FoldJobs all;
   for (const FoldJob& job : jobs) {
-    if (!job.result) continue;
-    all.jobs[count] = job;
-    all.first_block[count + 1] = all.first_block[count] + ceil_div(job.columns, all.across);
-    ++count;
+    if (job.result) all.add(job, ceil_div(job.columns, across));
   }
   with_float_type(dtype, [&]<class T>() {
-    launch(context, "fold_rows", fold_rows<T>, {.grid = all.first_block[count], .block = kFoldThreads}, all);
+    launch(context, "fold_rows", fold_rows<T>, {all.grid(), kFoldThreads}, all, across);
   });
 }
 

@@ -1,6 +1,7 @@
 // A thread finds one run along the innermost axis of one job, and copies a few of its elements, spaced so
 // that neighbouring threads stay side by side. They go as packs if the destination allows. Nothing
 // synchronises.
+#include "device/job_table.cuh"
 #include "device/pack.cuh"
 #include "device/ptx.cuh"
 #include "ops/shared/repack.h"
@@ -12,17 +13,12 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kInFlight = 8;
 
-struct Jobs {
-  std::array<Repacker::Job, Repacker::kMaxJobs> jobs;
-  int64_t first_block[Repacker::kMaxJobs + 1];
-};
+using Jobs = JobTable<Repacker::Job, Repacker::kMaxJobs>;
 
 template <class T>
 __global__ void __launch_bounds__(kThreads) repack(PADDLE_OPS_GRID_CONSTANT Jobs all) {
-  int index = 0;
-  while (blockIdx.x >= all.first_block[index + 1]) ++index;
-  const Repacker::Job& job = all.jobs[index];
-  const int64_t thread = (blockIdx.x - all.first_block[index]) * kThreads + threadIdx.x;
+  const auto [job, block] = all.of_this_block();
+  const int64_t thread = block * kThreads + threadIdx.x;
   const int64_t spacing = ceil_div(job.sizes[2], kInFlight), run = thread / spacing,
                 first = thread - run * spacing;
   const int64_t outer = run / job.sizes[1], row = run - outer * job.sizes[1];
@@ -101,16 +97,13 @@ void* Repacker::staged_for(void* destination, const Extents& from, const Extents
 
 void Repacker::run() {
   for (size_t first = 0; first < jobs_.size(); first += kMaxJobs) {
-    const int count = std::min<size_t>(kMaxJobs, jobs_.size() - first);
-    Jobs all{};
-    for (int i = 0; i < count; ++i) {
-      all.jobs[i] = jobs_[first + i];
-      const Extents& sizes = all.jobs[i].sizes;
-      all.first_block[i + 1] =
-          all.first_block[i] + ceil_div(sizes[0] * sizes[1] * ceil_div(sizes[2], kInFlight), kThreads);
+    Jobs all;
+    for (size_t i = first; i < std::min(first + kMaxJobs, jobs_.size()); ++i) {
+      const Extents& sizes = jobs_[i].sizes;
+      all.add(jobs_[i], ceil_div(sizes[0] * sizes[1] * ceil_div(sizes[2], kInFlight), kThreads));
     }
     with_constant<2, 4, 8>(size_of(dtype_), [&]<int kBytes>() {
-      launch(context_, "repack", repack<Bits<kBytes>>, {all.first_block[count], kThreads}, all);
+      launch(context_, "repack", repack<Bits<kBytes>>, {all.grid(), kThreads}, all);
     });
   }
   jobs_.clear();

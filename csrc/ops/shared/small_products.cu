@@ -1,5 +1,6 @@
 // Neighbouring threads take neighbouring sums of one product, and a few threads share each sum's rows. They
 // add up across one barrier, in a fixed order. Any alignment.
+#include "device/job_table.cuh"
 #include "device/pack.cuh"
 #include "device/ptx.cuh"
 #include "ops/shared/small_products.h"
@@ -10,20 +11,17 @@ namespace {
 
 constexpr int kThreads = 512, kInFlight = 8;
 
-struct Products {
-  SmallProduct each[kMaxSmallProducts];
-  int first_block[kMaxSmallProducts + 1];
-  int across;  // sums of a block, a power of two; its other threads take other rows
-};
+using Products = JobTable<SmallProduct, kMaxSmallProducts>;
 
+// A block takes `across` sums, a power of two. Its other threads take other rows.
 template <class T>
-__global__ void __launch_bounds__(kThreads) small_products(PADDLE_OPS_GRID_CONSTANT Products all) {
+__global__ void __launch_bounds__(kThreads)
+    small_products(PADDLE_OPS_GRID_CONSTANT Products all, int across) {
   using Real = Accumulator<T>;
-  int index = 0;
-  while (blockIdx.x >= all.first_block[index + 1]) ++index;
-  const auto& [a, b, result] = all.each[index];
-  const int rows = a.rows, columns = b.columns, down = kThreads / all.across, y = threadIdx.x / all.across;
-  const int at = (blockIdx.x - all.first_block[index]) * all.across + threadIdx.x % all.across;
+  const auto [product, block] = all.of_this_block();
+  const auto& [a, b, result] = product;
+  const int rows = a.rows, columns = b.columns, down = kThreads / across, y = threadIdx.x / across;
+  const int at = block * across + threadIdx.x % across;
   const bool exists = at < a.columns * columns;
   await_previous_kernel();
 
@@ -48,7 +46,7 @@ __global__ void __launch_bounds__(kThreads) small_products(PADDLE_OPS_GRID_CONST
   staged[threadIdx.x] = sum;
   __syncthreads();
   if (y == 0 && exists)
-    static_cast<T*>(result)[at] = narrow<T>(sum_strided(staged + threadIdx.x, down, all.across));
+    static_cast<T*>(result)[at] = narrow<T>(sum_strided(staged + threadIdx.x, down, across));
 }
 
 }  // namespace
@@ -56,17 +54,13 @@ __global__ void __launch_bounds__(kThreads) small_products(PADDLE_OPS_GRID_CONST
 void run_small_products(Context& context, DType dtype, std::span<const SmallProduct> products) {
   constexpr int kMinAcross = 16;
   if (products.empty()) return;
-  if (products.size() > kMaxSmallProducts)
-    throw std::logic_error("paddle_ops: too many products for one launch");
   const int64_t down = next_power_of_two(ceil_div(products[0].a.rows, kInFlight));
-  Products all{.across = std::max<int>(kMinAcross, kThreads / down)};
-  for (size_t i = 0; i < products.size(); ++i) {
-    all.each[i] = products[i];
-    all.first_block[i + 1] =
-        all.first_block[i] + ceil_div(products[i].a.columns * products[i].b.columns, all.across);
-  }
+  const int across = std::max<int>(kMinAcross, kThreads / down);
+  Products all;
+  for (const SmallProduct& product : products)
+    all.add(product, ceil_div(product.a.columns * product.b.columns, across));
   with_float_type(dtype, [&]<class T>() {
-    launch(context, "small_products", small_products<T>, {all.first_block[products.size()], kThreads}, all);
+    launch(context, "small_products", small_products<T>, {all.grid(), kThreads}, all, across);
   });
 }
 
