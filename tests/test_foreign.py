@@ -314,6 +314,21 @@ FAMILIES = {
 } | {"GPT2": {"n_embd": WIDTH, "n_head": 2, "n_layer": 2, "vocab_size": 99}}
 
 
+@pytest.mark.parametrize("family", ["GPT2", "Llama"])
+def test_a_language_model_compiles_to_as_many_graphs_as_the_stock_one(family):
+    stock = transformers.AutoModelForCausalLM.from_config(config(family, **FAMILIES[family], use_cache=False))
+    tokens = torch.randint(99, (3, 17))
+
+    def graphs_and_loss(model):
+        graphs = []
+        torch.compiler.reset()
+        compiled = torch.compile(model.eval(), backend=lambda graph, _: graphs.append(graph) or graph)
+        loss = compiled(tokens, labels=tokens).loss.item()
+        return len(graphs), loss
+
+    assert graphs_and_loss(po.convert(copy.deepcopy(stock))) == pytest.approx(graphs_and_loss(stock))
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("checkpoints", [False, True])
 def test_a_language_model_trains_as_the_stock_one(family, checkpoints, device):

@@ -4,6 +4,7 @@ A model takes another function for it as `loss_function`. Pickles name `FusedLos
 """
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -41,12 +42,21 @@ class _Logits:
 class FusedLoss:
     """Calls the library's own function, with logits that put off their cast."""
 
-    def __init__(self, own: Callable[..., Tensor]) -> None:
-        self.own = own
+    def __init__(self, model: Module) -> None:
+        self.model_class: Any = type(model)
+        self.settings = SimpleNamespace(loss_type=getattr(model, "loss_type", None))
+
+    def look_up(self) -> Callable[..., Tensor]:
+        """At each call, as the stock model does, so that `torch.compile` makes the same graphs of both.
+
+        GPT-2's lookup warns, which ends a graph. In one graph with the loss, its logits would get a gradient of
+        zeros, which costs a compiled step 1 to 3% in time and 14% in memory.
+        """
+        return self.model_class.loss_function.fget(self.settings)
 
     def __call__(self, logits: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
         is_ours = suits_kernels(logits) and logits.dtype != torch.float64
-        return self.own(_Logits(logits) if is_ours else logits, *arguments, **keywords)
+        return self.look_up()(_Logits(logits) if is_ours else logits, *arguments, **keywords)
 
 
 def adopt(model: Any) -> bool:
@@ -56,9 +66,10 @@ def adopt(model: Any) -> bool:
     is_default = getattr(own, "__name__", None) == "ForCausalLMLoss" and not any(
         each is own for each in vars(model).values()
     )
-    if not is_default or not _confirm(own):
+    fused = FusedLoss(model)
+    if not is_default or not _confirm(fused, own):
         return False
-    model.loss_function = FusedLoss(own)
+    model.loss_function = fused
     return True
 
 
@@ -68,10 +79,10 @@ def revert(model: Module) -> None:
 
 
 @attempt
-def _confirm(own: Callable[..., Tensor]) -> bool:
+def _confirm(fused: FusedLoss, own: Callable[..., Tensor]) -> bool:
     logits, labels = torch.randn(2, 5, 7).bfloat16(), torch.randint(7, (2, 5))
     choices: list[dict[str, Any]] = [{}, {"num_items_in_batch": 3, "ignore_index": 1, "shift_labels": labels}]
-    return all(
+    return fused.look_up() is own and all(
         torch.equal(own(_Logits(logits), labels, 7, **each), own(logits, labels, 7, **each))
         for each in choices
     )
