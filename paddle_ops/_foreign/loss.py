@@ -49,8 +49,8 @@ class FusedLoss:
     def look_up(self) -> Callable[..., Tensor]:
         """At each call, as the stock model does, so that `torch.compile` makes the same graphs of both.
 
-        GPT-2's lookup warns, which ends a graph. In one graph with the loss, its logits would get a gradient of
-        zeros, which costs a compiled step 1 to 3% in time and 14% in memory.
+        GPT-2's lookup warns, which ends a graph. In one graph with the loss, its logits would get a gradient
+        of zeros, which costs a compiled step 1 to 3% in time and 14% in memory.
         """
         return self.model_class.loss_function.fget(self.settings)
 
