@@ -258,6 +258,17 @@ def test_narrow_inputs(dtype, size):
 
 
 @pytest.mark.gpu
+@floats
+@pytest.mark.parametrize(
+    ("steps", "batch", "hidden"), [(2, 1, 200), (3, 37, 104), (3, 1001, 24), (1, 29, 13)]
+)
+def test_a_small_layers_parameter_gradients_take_one_launch(steps, batch, hidden, dtype):
+    tensors = inputs(steps, batch, 16, hidden, dtype)
+    check(tensors)
+    assert kernels(outputs_and_gradients, po.gru, tensors).count("small_products") == 1
+
+
+@pytest.mark.gpu
 def test_many_rows_split_the_parameter_gradients():
     check(inputs(23, 1001, 16, 16))
 

@@ -159,9 +159,7 @@ void form_parameter_gradients(Context& context, const BackwardRecurrence& params
   const Layer& layer = params.layer;
   const int64_t rows = layer.sequences.rows;
   const std::vector<SmallProduct> products = list_gradients(params);
-  int64_t sums = 0;
-  for (const SmallProduct& product : products) sums += product.a.columns * product.b.columns;
-  if (are_small_products(rows, sums)) return run_small_products(context, layer.dtype, products);
+  if (are_small_products(layer.dtype, products)) return run_small_products(context, layer.dtype, products);
 
   std::vector<FoldJob> folds;
   PartialRows column_sums{};

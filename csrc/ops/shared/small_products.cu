@@ -1,5 +1,6 @@
-// Neighbouring threads take neighbouring sums of one product, and a few threads share each sum's rows. They
-// add up across one barrier, in a fixed order. Any alignment.
+// Neighbouring threads take neighbouring square tiles of one product, and a few threads share each tile's
+// rows. They add up across one barrier, in a fixed order. Operands that are not whole packs make a tile one
+// sum.
 #include "device/job_table.cuh"
 #include "device/pack.cuh"
 #include "device/ptx.cuh"
@@ -10,57 +11,106 @@ namespace paddle_ops {
 namespace {
 
 constexpr int kThreads = 512, kInFlight = 8;
+constexpr int widest_side(int element_size) { return element_size < 8 ? 4 : 2; }
 
 using Products = JobTable<SmallProduct, kMaxSmallProducts>;
 
-// A block takes `across` sums, a power of two. Its other threads take other rows.
-template <class T>
+// A block takes `across` tiles, a power of two. Its other threads take other rows.
+template <class T, int kSide>
 __global__ void __launch_bounds__(kThreads)
     small_products(PADDLE_OPS_GRID_CONSTANT Products all, int across) {
-  using Real = Accumulator<T>;
   const auto [product, block] = all.of_this_block();
   const auto& [a, b, result] = product;
   const int rows = a.rows, columns = b.columns, down = kThreads / across, y = threadIdx.x / across;
-  const int at = block * across + threadIdx.x % across;
-  const bool exists = at < a.columns * columns;
+  const int tiles_to_a_row = ceil_div(columns, kSide), tile = block * across + threadIdx.x % across;
+  const int top = tile / tiles_to_a_row * kSide, left = tile % tiles_to_a_row * kSide;
+  const bool exists = top < a.columns;
   await_previous_kernel();
 
   const auto load = [&](const Matrix& matrix, int row, int column) {
-    return load_pack<1>(static_cast<const T*>(matrix.data) + row * matrix.stride + column);
+    return load_pack<kSide>(static_cast<const T*>(matrix.data) + row * matrix.stride + column);
   };
-  Real sum = 0;
+  const auto ones = Pack<T, kSide>::filled(narrow<T>(Accumulator<T>(1)));
+  Values<T, kSide * kSide> sums{};
 #pragma unroll 1
   for (int first = y; exists && first < rows; first += kInFlight * down) {
-    Pack<T, 1> left[kInFlight] = {}, right[kInFlight] = {};
+    Pack<T, kSide> of_a[kInFlight] = {}, of_b[kInFlight] = {};
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       const int row = first + i * down;
-      if (row < rows) left[i] = load(a, row, at / columns);
-      if (row < rows && !is_ones(b)) right[i] = load(b, row, at % columns);
+      if (row < rows) of_a[i] = load(a, row, top), of_b[i] = is_ones(b) ? ones : load(b, row, left);
     }
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) sum += widen(left[i])[0] * (is_ones(b) ? 1 : widen(right[i])[0]);
+    for (int i = 0; i < kInFlight; ++i) {
+      for (int e = 0; e < kSide * kSide; ++e)
+        sums[e] += widen(of_a[i])[e / kSide] * widen(of_b[i])[e % kSide];
+    }
   }
 
-  __shared__ Real staged[kThreads];
-  staged[threadIdx.x] = sum;
+  __shared__ Accumulator<T> staged[kSide * kSide][kThreads];
+  for (int e = 0; e < kSide * kSide; ++e) staged[e][threadIdx.x] = sums[e];
   __syncthreads();
-  if (y == 0 && exists)
-    static_cast<T*>(result)[at] = narrow<T>(sum_strided(staged + threadIdx.x, down, across));
+  // The threads that shared a tile's rows now share its sums.
+  for (int e = y; exists && e < kSide * kSide; e += down) {
+    const int row = top + e / kSide, column = left + e % kSide;
+    if (column < columns)
+      static_cast<T*>(result)[row * columns + column] =
+          narrow<T>(sum_strided(&staged[e][threadIdx.x % across], down, across));
+  }
+}
+
+int side_for(DType dtype, std::span<const SmallProduct> products) {
+  const bool in_packs = std::ranges::all_of(products, [&](const SmallProduct& each) {
+    return each.a.moves_in_packs(dtype) && (is_ones(each.b) || each.b.moves_in_packs(dtype));
+  });
+  return in_packs ? widest_side(size_of(dtype)) : 1;
+}
+
+int64_t count_tiles(const SmallProduct& product, int side) {
+  return product.a.columns / side * ceil_div(product.b.columns, side);
+}
+
+int64_t count_tiles(std::span<const SmallProduct> products, int side) {
+  int64_t tiles = 0;
+  for (const SmallProduct& product : products) tiles += count_tiles(product, side);
+  return tiles;
+}
+
+// A tile gets a thread for each batch of loads, and at least one for each of its sums. It gets fewer where
+// that would take more than one wave of blocks, or leave a block less than a sector of each row.
+int tiles_per_block(int64_t rows, int64_t tiles, int side, const DeviceLimits& device) {
+  constexpr int kFewestColumns = 16;
+  const int blocks_per_sm = side > 1 ? 1 : 2;  // that the registers hold
+  const int64_t threads_per_tile =
+      std::max<int64_t>(side * side, next_power_of_two(ceil_div(rows, kInFlight)));
+  const int64_t for_one_wave = next_power_of_two(ceil_div(tiles, device.sm_count * blocks_per_sm));
+  return std::clamp<int64_t>(std::max(kThreads / threads_per_tile, for_one_wave), kFewestColumns / side,
+                             kThreads);
 }
 
 }  // namespace
 
+bool are_small_products(DType dtype, std::span<const SmallProduct> products) {
+  // A step is one row of one tile. This many take about as long as two GEMMs and the biases' sums.
+  constexpr int64_t kMostSteps = 1 << 22;
+  constexpr int64_t kMostRows = 4096;  // a thread's share of them is a chain of loads
+  constexpr int64_t kStepsToFinishASum = 4;
+  if (products.empty()) return true;
+  const int64_t rows = products[0].a.rows, side = side_for(dtype, products);
+  return rows <= kMostRows &&
+         (rows + kStepsToFinishASum * side * side) * count_tiles(products, side) <= kMostSteps;
+}
+
 void run_small_products(Context& context, DType dtype, std::span<const SmallProduct> products) {
-  constexpr int kMinAcross = 16;
   if (products.empty()) return;
-  const int64_t down = next_power_of_two(ceil_div(products[0].a.rows, kInFlight));
-  const int across = std::max<int>(kMinAcross, kThreads / down);
+  const int side = side_for(dtype, products);
+  const int across = tiles_per_block(products[0].a.rows, count_tiles(products, side), side, context.device);
   Products all;
-  for (const SmallProduct& product : products)
-    all.add(product, ceil_div(product.a.columns * product.b.columns, across));
+  for (const SmallProduct& product : products) all.add(product, ceil_div(count_tiles(product, side), across));
   with_float_type(dtype, [&]<class T>() {
-    launch(context, "small_products", small_products<T>, {all.grid(), kThreads}, all, across);
+    with_constant<1, widest_side(sizeof(T))>(side, [&]<int kSide>() {
+      launch(context, "small_products", small_products<T, kSide>, {all.grid(), kThreads}, all, across);
+    });
   });
 }
 

@@ -19,14 +19,8 @@ struct SmallProduct {
 
 constexpr int kMaxSmallProducts = 12;
 
-// Whether one launch beats a GEMM each, for this many sums in all.
-constexpr bool are_small_products(int64_t rows, int64_t sums) {
-  // Nothing is reused from registers, so this takes about as long as two GEMMs' launches.
-  constexpr int64_t kMostProducts = 1 << 22;
-  constexpr int64_t kMostRows = 1024;  // a thread's share of them is a chain of loads
-  constexpr int64_t kSetupInRows = 8;  // what a sum costs before its first product
-  return rows <= kMostRows && (rows + kSetupInRows) * sums <= kMostProducts;
-}
+// Whether one launch beats a GEMM each.
+bool are_small_products(DType dtype, std::span<const SmallProduct> products);
 
 // Up to kMaxSmallProducts in one launch.
 void run_small_products(Context& context, DType dtype, std::span<const SmallProduct> products);
