@@ -115,9 +115,12 @@ Gemm::Gemm(Context& context, const Matrix& a, const Matrix& b, const Matrix& res
   describe(call.result_layout, result, result_type, options.batches);
   // cuBLASLt's own epilogue adds the bias to unaligned 16-bit operands only after it has rounded their sum.
   // So there the bias is the matrix that the product is added to, with no distance between its rows.
+  // A shorter sum than this keeps the epilogue, as in torch: 38944 x 5 x 70 would take 27 us instead of 9.
+  constexpr int64_t kShortestWithAddend = 16;
   const auto packed = [&](const Matrix& matrix) { return matrix.moves_in_packs(options.dtype); };
   const bool in_packs = packed(a) && packed(b) && packed(result);
-  call.bias_is_addend = options.bias && size_of(options.dtype) == 2 && !in_packs;
+  call.bias_is_addend =
+      options.bias && size_of(options.dtype) == 2 && !in_packs && a.columns >= kShortestWithAddend;
   const bool has_epilogue = options.bias && !call.bias_is_addend;
   const Matrix addend = call.bias_is_addend ? Matrix{options.bias, result.rows, result.columns, 0} : result;
   describe(call.addend_layout, addend, result_type, options.batches);

@@ -57,8 +57,11 @@ class Estimator {
     const int64_t per_sm = ceil_div(plan.shape.grid, device_.sm_count);
     const float blocks = per_sm > 1 ? per_sm * cost_("skinny.shared_sm", 0.69, "x a lone block") : 1;
 
-    // Each further tile of rows reads the tall operand again, mostly from L2.
-    const float reads = 1 + (plan.row_tiles - 1) * cost_("skinny.read_again", 0.17, "x memory time");
+    // Each further tile of rows reads the tall operand again, mostly from L2. Cutting 16-bit packs out of
+    // unaligned rows takes as long from there.
+    const float again = odd_tall && size_ == 2 ? cost_("skinny.unaligned_read_again", 0.36, "x memory time")
+                                               : cost_("skinny.read_again", 0.17, "x memory time");
+    const float reads = 1 + (plan.row_tiles - 1) * again;
     const float reading = memory() * reads *
                           (odd_tall ? cost_("skinny.unaligned_memory", 1.44, "x memory time")
                                     : cost_("skinny.memory", 1.05, "x memory time"));
