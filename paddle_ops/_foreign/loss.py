@@ -42,9 +42,12 @@ class _Logits:
 class FusedLoss:
     """Calls the library's own function, with logits that put off their cast."""
 
-    def __init__(self, model: Module) -> None:
-        self.model_class: Any = type(model)
-        self.settings = SimpleNamespace(loss_type=getattr(model, "loss_type", None))
+    def __init__(self, model_class: Any, loss_type: str | None) -> None:
+        self.model_class, self.settings = model_class, SimpleNamespace(loss_type=loss_type)
+        self.getter = model_class.loss_function.fget  # torch 2.13 cannot trace this part
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FusedLoss, (self.model_class, self.settings.loss_type)  # a property's getter does not pickle
 
     def look_up(self) -> Callable[..., Tensor]:
         """At each call, as the stock model does, so that `torch.compile` makes the same graphs of both.
@@ -52,7 +55,7 @@ class FusedLoss:
         GPT-2's lookup warns, which ends a graph. In one graph with the loss, its logits would get a gradient
         of zeros, which costs a compiled step 1 to 3% in time and 14% in memory.
         """
-        return self.model_class.loss_function.fget(self.settings)
+        return self.getter(self.settings)
 
     def __call__(self, logits: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
         is_ours = suits_kernels(logits) and logits.dtype != torch.float64
@@ -66,7 +69,7 @@ def adopt(model: Any) -> bool:
     is_default = getattr(own, "__name__", None) == "ForCausalLMLoss" and not any(
         each is own for each in vars(model).values()
     )
-    fused = FusedLoss(model)
+    fused = FusedLoss(type(model), getattr(model, "loss_type", None))
     if not is_default or not _confirm(fused, own):
         return False
     model.loss_function = fused
