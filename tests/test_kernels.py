@@ -40,7 +40,7 @@ def every_launch():
 @pytest.mark.gpu
 def test_no_kernel_is_left_unrun(every_launch):
     # The names under which the core registers its kernels. All but two are templates.
-    symbols = re.findall(rb"(?<=\0)_ZN10paddle_ops\w+Ev\w+(?=\0)", CORE.read_bytes())
+    symbols = re.findall(rb"_ZN10paddle_ops\w+Ev\w+(?=\0)", CORE.read_bytes())
     compiled = {symbol.decode() for symbol in symbols}
     launched = {launch.symbol for launch in every_launch if launch.kernel != "packed_tables"} - {None}
     assert not launched - compiled, "the search of the binary missed these"
