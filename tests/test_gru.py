@@ -270,7 +270,13 @@ def test_a_small_layers_parameter_gradients_take_one_launch(steps, batch, hidden
 
 @pytest.mark.gpu
 def test_many_rows_split_the_parameter_gradients():
-    check(inputs(23, 1001, 16, 16))
+    def count_gemms(steps, batch):
+        tensors = inputs(steps, batch, 16, 16)
+        check(tensors)
+        return kernels(outputs_and_gradients, po.gru, tensors).count("cublas_gemm")
+
+    # Rows that no count of parts divides leave each of the three products a shorter last part.
+    assert count_gemms(23, 1009) == count_gemms(32, 1024) + 3
 
 
 @pytest.mark.gpu

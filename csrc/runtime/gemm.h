@@ -14,7 +14,7 @@ struct GemmOptions {
   bool allow_tf32;
   bool wide_result = false;    // the result has the accumulator's type
   bool accumulate = false;     // add to the result instead of replacing it
-  const void* bias = nullptr;  // joins each row's sums before they are rounded; not with `accumulate`
+  const void* bias = nullptr;  // added to each row; not with `accumulate`
   int batches = 1;
   std::span<char> workspace;  // if empty, the GEMM takes scratch
 };

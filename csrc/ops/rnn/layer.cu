@@ -75,6 +75,16 @@ class RowOperands {
   Matrix copy_{};
 };
 
+// A shorter last part takes a GEMM of its own, 3 to 5 us, so somewhat longer parts win if they divide evenly.
+int64_t rows_per_part(int64_t rows, int64_t most_parts, int multiple) {
+  constexpr int64_t kMostExtraRows = 256;
+  const int64_t shortest = round_up(ceil_div(rows, most_parts), multiple);
+  for (int64_t parts = most_parts; parts > 1 && rows <= parts * (shortest + kMostExtraRows); --parts) {
+    if (rows % (parts * multiple) == 0) return rows / parts;
+  }
+  return shortest;
+}
+
 // result = a^T @ b. A small result over many rows would keep few SMs busy, so the rows are cut into a batch
 // of GEMMs, and `folds` gets the job of adding those.
 void reduce_rows(Context& context, const Layer& layer, Matrix a, Matrix b, void* result,
@@ -92,8 +102,7 @@ void reduce_rows(Context& context, const Layer& layer, Matrix a, Matrix b, void*
   if (rows < fewest_rows || wanted_parts < 4 || !can_widen)
     return multiply(context, a.t(), b, {result, a.columns, b.columns, b.columns}, options);
 
-  const int64_t part_rows =
-      round_up(ceil_div(rows, wanted_parts), b.transposed ? size_multiple(layer.dtype) : 1);
+  const int64_t part_rows = rows_per_part(rows, wanted_parts, b.transposed ? size_multiple(layer.dtype) : 1);
   const int64_t whole_parts = rows / part_rows;
   const int64_t parts = ceil_div(rows, part_rows);
   const DType real = accumulator_of(layer.dtype);
@@ -159,7 +168,7 @@ void form_parameter_gradients(Context& context, const BackwardRecurrence& params
   const Layer& layer = params.layer;
   const int64_t rows = layer.sequences.rows;
   const std::vector<SmallProduct> products = list_gradients(params);
-  if (are_small_products(layer.dtype, products)) return run_small_products(context, layer.dtype, products);
+  if (try_small_products(context, layer.dtype, products)) return;
 
   std::vector<FoldJob> folds;
   PartialRows column_sums{};

@@ -70,10 +70,12 @@ int64_t count_tiles(const SmallProduct& product, int side) {
   return product.a.columns / side * ceil_div(product.b.columns, side);
 }
 
-int64_t count_tiles(std::span<const SmallProduct> products, int side) {
-  int64_t tiles = 0;
-  for (const SmallProduct& product : products) tiles += count_tiles(product, side);
-  return tiles;
+bool beats_gemms(int64_t rows, int64_t tiles, int side) {
+  // A step is one row of one tile. This many take about as long as two GEMMs and the biases' sums.
+  constexpr int64_t kMostSteps = 1 << 22;
+  constexpr int64_t kMostRows = 4096;  // a thread's share of them is a chain of loads
+  constexpr int64_t kStepsToFinishASum = 4;
+  return rows <= kMostRows && (rows + kStepsToFinishASum * side * side) * tiles <= kMostSteps;
 }
 
 // A tile gets a thread for each batch of loads, and at least one for each of its sums. It gets fewer where
@@ -90,21 +92,15 @@ int tiles_per_block(int64_t rows, int64_t tiles, int side, const DeviceLimits& d
 
 }  // namespace
 
-bool are_small_products(DType dtype, std::span<const SmallProduct> products) {
-  // A step is one row of one tile. This many take about as long as two GEMMs and the biases' sums.
-  constexpr int64_t kMostSteps = 1 << 22;
-  constexpr int64_t kMostRows = 4096;  // a thread's share of them is a chain of loads
-  constexpr int64_t kStepsToFinishASum = 4;
+bool try_small_products(Context& context, DType dtype, std::span<const SmallProduct> products) {
   if (products.empty()) return true;
-  const int64_t rows = products[0].a.rows, side = side_for(dtype, products);
-  return rows <= kMostRows &&
-         (rows + kStepsToFinishASum * side * side) * count_tiles(products, side) <= kMostSteps;
-}
-
-void run_small_products(Context& context, DType dtype, std::span<const SmallProduct> products) {
-  if (products.empty()) return;
   const int side = side_for(dtype, products);
-  const int across = tiles_per_block(products[0].a.rows, count_tiles(products, side), side, context.device);
+  const int64_t rows = products[0].a.rows;
+  int64_t tiles = 0;
+  for (const SmallProduct& product : products) tiles += count_tiles(product, side);
+  if (!beats_gemms(rows, tiles, side)) return false;
+
+  const int across = tiles_per_block(rows, tiles, side, context.device);
   Products all;
   for (const SmallProduct& product : products) all.add(product, ceil_div(count_tiles(product, side), across));
   with_float_type(dtype, [&]<class T>() {
@@ -112,6 +108,7 @@ void run_small_products(Context& context, DType dtype, std::span<const SmallProd
       launch(context, "small_products", small_products<T, kSide>, {all.grid(), kThreads}, all, across);
     });
   });
+  return true;
 }
 
 }  // namespace paddle_ops

@@ -19,10 +19,7 @@ struct SmallProduct {
 
 constexpr int kMaxSmallProducts = 12;
 
-// Whether one launch beats a GEMM each.
-bool are_small_products(DType dtype, std::span<const SmallProduct> products);
-
-// Up to kMaxSmallProducts in one launch.
-void run_small_products(Context& context, DType dtype, std::span<const SmallProduct> products);
+// Forms up to kMaxSmallProducts in one launch. Does nothing, and returns false, if a GEMM each is faster.
+bool try_small_products(Context& context, DType dtype, std::span<const SmallProduct> products);
 
 }  // namespace paddle_ops
