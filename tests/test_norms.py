@@ -75,9 +75,10 @@ def test_an_image_keeps_its_layout(name, layout, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("fn", [po.softmax, lambda x: po.layer_norm(x, 96), lambda x: po.rms_norm(x, 96)])
-def test_a_permuted_input_is_transposed_by_our_kernel(fn):
-    x = randn(2, 96, 7, 9).permute(0, 2, 3, 1)
-    assert kernels(fn, x)[0] == "transpose"
+@pytest.mark.parametrize(("image", "kernel"), [((7, 9), "transpose"), ((2, 3), "copy_strided")])
+def test_a_permuted_input_is_copied_by_our_kernel(fn, image, kernel):
+    x = randn(2, 96, *image).permute(0, 2, 3, 1)
+    assert kernels(fn, x)[0] == kernel
     assert fn(x).is_contiguous() and torch.equal(fn(x), fn(x.contiguous()))
 
 

@@ -8,11 +8,12 @@ namespace {
 
 // If the input is contiguous along another axis than the output is.
 std::optional<Transposition> as_transposition(const Params& params, const Layout& layout) {
-  // A tile with a shorter side leaves most of its threads idle.
-  constexpr int kShortestSide = kTransposedSide / 8;
+  // An emptier tile leaves most of its threads idle: 9 x 9 takes six times as long as a strided copy.
+  constexpr int kFewestInTile = kTransposedSide * kTransposedSide / 8;
+  const auto side = [&](int axis) { return std::min<int64_t>(layout.sizes[axis], kTransposedSide); };
   const int other = std::find(layout.strides, layout.strides + layout.axes, 1) - layout.strides;
   if (other == 0 || other == layout.axes || layout.axes > 2 + Transposition::kMaxBatchAxes ||
-      std::min(layout.sizes[0], layout.sizes[other]) < kShortestSide)
+      side(0) * side(other) < kFewestInTile)
     return std::nullopt;
   Transposition job{params.input, params.output, layout.sizes[0], layout.sizes[other], layout.strides[0]};
   int64_t stride = layout.sizes[0];
