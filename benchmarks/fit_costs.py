@@ -23,8 +23,10 @@ Plan = dict[str, Any]
 
 SLOWEST_TIMED = 4  # times the best estimate: slower plans are never chosen, and take longest to time
 CONTENDER, OTHERS_WEIGHT = 1.5, 0.4  # plans over this many times the fastest's time count for less
+RANKING_WEIGHT = 1.5  # an error that a problem's plans share changes no choice, so the rest counts again
 OUTLIER = 0.1  # relative errors beyond this count linearly
 INERTIA = 0.02  # keeps a constant where it is if the timings say little about it
+STEPS_PER_GRAPH = 48  # with fewer, the graph's own launch would set the time
 
 
 def draw_precision(generator: random.Random) -> tuple[torch.dtype, bool]:
@@ -86,60 +88,64 @@ class Recurrent:
     tf32: bool
     reset_after: bool
     backward: bool
+    steps: int
+    input_size: int
     has_state: bool = True
 
-    steps: ClassVar = 48
     estimates_whole_call: ClassVar = False  # what every plan spends alike is left out
 
     @classmethod
     def draw(cls, generator: random.Random) -> "Recurrent":
-        sizes = draw_size(generator, 1, 4096), draw_size(generator, 8, 1024)
+        """Few steps show what a plan spends on its start, and many what it spends on each."""
+        batch, hidden = draw_size(generator, 1, 4096), draw_size(generator, 8, 1024)
         cell = generator.choice(["gru", "gru", "lstm", "lstm", "rnn"])
         return cls(
             cell,
-            *sizes,
+            batch,
+            hidden,
             *draw_precision(generator),
-            cell != "gru" or generator.random() < 0.8,
-            generator.random() < 0.5,
+            reset_after=cell != "gru" or generator.random() < 0.8,
+            backward=generator.random() < 0.5,
+            steps=generator.choice([2, 4, 12, STEPS_PER_GRAPH]),
+            input_size=generator.choice([hidden, draw_size(generator, 8, 1024)]),
         )
 
     def plans(self, card: Any, trial: Any = None) -> list[Plan]:
         options = (self.dtype, self.tf32, self.reset_after, self.backward)
         return extension.plans.rnn(
-            card, self.steps, self.batch, self.hidden, 1, *options, self.hidden, trial, self.cell
+            card, self.steps, self.batch, self.hidden, 1, *options, self.input_size, trial, self.cell
         )
 
     def calls(self, device: str) -> list[Call]:
         torch.backends.cudnn.allow_tf32 = self.tf32
         options = {} if self.reset_after else {"reset_after": False}
         kind = getattr(po.nn, self.cell.upper())
-        layer = kind(self.hidden, self.hidden, device=device, dtype=self.dtype, **options).requires_grad_(
-            False
-        )
+        layer = kind(self.input_size, self.hidden, device=device, dtype=self.dtype, **options)
+        layer.requires_grad_(False)
         make = functools.partial(torch.randn, dtype=self.dtype, device=device)
-        x, state = make(self.steps, self.batch, self.hidden), make(1, self.batch, self.hidden)
+        x, state = make(self.steps, self.batch, self.input_size), make(1, self.batch, self.hidden)
         states = (state, state.clone()) if self.cell == "lstm" else state
-        forward = functools.partial(layer, x, states if self.has_state else None)
-        if not self.backward:
-            return [forward]
-        state.requires_grad_()
-        return [functools.partial(torch.autograd.grad, forward()[0], state, x, retain_graph=True)]
+        call: Callable[[], Any] = functools.partial(layer, x, states if self.has_state else None)
+        if self.backward:
+            state.requires_grad_()
+            output = call()[0]
+            call = functools.partial(
+                torch.autograd.grad, output, state, make(output.shape), retain_graph=True
+            )
+        return [call] * (STEPS_PER_GRAPH // self.steps)
 
 
 class Step(Recurrent):
-    steps = 1
     estimates_whole_call = True
 
     @classmethod
     def draw(cls, generator: random.Random) -> "Step":
         """Of over four sequences, and reset-after: for the others, the planner overrules the ranking."""
-        sizes = draw_size(generator, 5, 4096), draw_size(generator, 8, 2048)
+        batch, hidden = draw_size(generator, 5, 4096), draw_size(generator, 8, 2048)
         cell = generator.choice(["gru", "lstm", "rnn"])
         # Without a state there is one GEMM less, which tells its latency from that of the last launch.
         has_state = generator.random() < 0.7
-        return cls(
-            cell, *sizes, *draw_precision(generator), reset_after=True, backward=False, has_state=has_state
-        )
+        return cls(cell, batch, hidden, *draw_precision(generator), True, False, 1, hidden, has_state)
 
     def plans(self, card: Any, trial: Any = None) -> list[Plan]:
         options = (self.dtype, self.tf32, self.reset_after, self.cell, self.has_state)
@@ -161,9 +167,10 @@ class Timed:
 
     def errors(self, card: Any, trial: Any) -> np.ndarray:
         excess = self.estimates(card, trial) - self.times
-        if not self.problem.estimates_whole_call:
-            excess -= np.average(excess, weights=1 / self.times**2)
-        return excess / self.times * np.where(self.times < CONTENDER * self.times.min(), 1, OTHERS_WEIGHT)
+        unshared = excess - np.average(excess, weights=1 / self.times**2)
+        kinds = [RANKING_WEIGHT * unshared, excess] if self.problem.estimates_whole_call else [unshared]
+        weights = np.where(self.times < CONTENDER * self.times.min(), 1, OTHERS_WEIGHT) / self.times
+        return np.concatenate([kind * weights for kind in kinds])
 
 
 def time_plans(

@@ -168,6 +168,7 @@ def test_every_fc_plan_fits(card, transposed):
         ("H100", (65536, 256, 1), torch.float32, {"dots", "few_columns"}),
         ("T4", (65536, 256, 1), torch.float16, {"dots"}),
         ("H100", (32, 4096, 4096), torch.bfloat16, {"few_rows", "split_tiles"}),
+        ("H100", (16, 4096, 32000), torch.bfloat16, {"split_tiles", "persistent_tiles"}),
         ("H100", (4096, 768, 3072), torch.bfloat16, {"persistent_tiles"}),
         ("H100", (4096, 768, 3072), torch.float32, {"gemm"}),
         ("A100", (4096, 768, 3072), torch.bfloat16, {"gemm"}),
@@ -226,6 +227,14 @@ def test_gru_is_persistent_from_capability_7(card):
     assert best["strategy"] == (
         "cluster" if card.capability >= 90 else "grid" if card.capability >= 70 else "stepwise"
     )
+
+
+def test_two_steps_do_not_repay_several_waves_of_teams_loading_their_weights():
+    def strategy(steps):
+        ranked = plans.rnn(CARDS["H100"], steps, 440, 512, 1, torch.bfloat16, False, True, False, 16)
+        return ranked[0]["strategy"]
+
+    assert (strategy(2), strategy(200)) == ("fused", "cluster")
 
 
 def test_gru_keeps_full_precision_when_tf32_is_off():

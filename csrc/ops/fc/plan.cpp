@@ -15,8 +15,6 @@ constexpr int kMostPrefetchedBytesPerSm = 64 << 10;
 constexpr int kFewestStages = 4;
 // Near ties go to our kernels, whose times scatter less about their estimates.
 constexpr float kGemmHandicap = 1.03;
-// In full float32 cuBLAS often splits a small product in two launches: 17 x 3072 x 768 takes 18 us to our 13.
-constexpr float kFloatGemmHandicapMicroseconds = 1;
 // Of one warp in float32. A chain of 1,250 steps rounds more than twice as much as cuBLAS does for one row.
 constexpr int kMostFloatSteps = 512;
 
@@ -58,10 +56,7 @@ class Planner {
         plan.strategy == Strategy::FewColumns || (plan.strategy == Strategy::Dots && problem_.rows() > 1);
     plan.prefetches = !streams_input && weight_bytes <= kMostPrefetchedBytesPerSm * device_.sm_count;
     plan.microseconds = estimate_microseconds(plan, problem_, device_);
-    if (plan.strategy == Strategy::Gemm) {
-      const bool is_full_float = problem_.dtype == DType::Float32 && !problem_.allow_tf32;
-      plan.microseconds = plan.microseconds * kGemmHandicap + is_full_float * kFloatGemmHandicapMicroseconds;
-    }
+    if (plan.strategy == Strategy::Gemm) plan.microseconds *= kGemmHandicap;
     plans_.push_back(plan);
   }
 

@@ -1,9 +1,10 @@
 // How long each plan of a recurrence takes. Moving the inputs and outputs costs every plan the same, and is
 // left out.
 //
-// Most constants are a least-squares fit to some 3,800 plans for 100 problems on an H100; those named `warp`,
-// `wide`, `double` and `transpose` are estimates. No other card was timed: memory terms follow a card's
-// bandwidth, and the others its count of SMs.
+// The constants are least-squares fits to some 700 problems of 2 to 48 steps on an H100, where the plan that
+// comes first is on average 2% slower than the best. Those named `wide`, `gates.double` and `double_products`
+// are estimates. No other card was timed: memory terms follow a card's bandwidth, and the others its count of
+// SMs.
 #include "ops/rnn/cost.h"
 
 #include "device/tile_shape.h"
@@ -55,8 +56,8 @@ class Estimator {
                                  cost_("fused.large_tile_depth", 3.55, "us/KiB") * depth_kilobytes;
     const int64_t tiles = ceil_div(problem_.batch, sequences) * ceil_div(problem_.hidden, kWgmmaStepUnits);
     const float boxes = (problem_.cell.gates + 1) / 4.f;  // the constants are for three gates
-    return (ceil_div(tiles, device_.sm_count) * tile * boxes - projection(input)) * problem_.steps *
-           problem_.directions;
+    const float step = ceil_div(tiles, device_.sm_count) * tile * boxes - projection(input);
+    return (step * problem_.steps - cost_("projection.latency", 4.6, "us")) * problem_.directions;
   }
 
   // Of one step.
@@ -70,23 +71,21 @@ class Estimator {
   float warp() const {
     const float words = plan_.units * problem_.cell.gates;
     const float block =
-        plan_.units <= kWarpSize ? cost_("warp.block", 0.06, "us/step") +
-                                       cost_("warp.weights", 0.128, "us/96 words") * words / kUnitWords
-        : problem_.backward      ? cost_("warp.widest_backward_block", 0.35, "us/step") * words / kMostWords
-                                 : cost_("warp.widest_block", 0.2, "us/step") * words / kMostWords;
-    return likely_steps() * cost_("warp.latency", 0.12, "us/exchange") * exchanges() +
-           steps_in(ceil_div(plan_.jobs, device_.sm_count)) * block;
+        plan_.units <= kWarpSize ? cost_("warp.block", 0.031, "us/step") +
+                                       cost_("warp.weights", 0.138, "us/96 words") * words / kUnitWords
+        : problem_.backward      ? cost_("warp.widest_backward_block", 0.4, "us/step") * words / kMostWords
+                                 : cost_("warp.widest_block", 0.27, "us/step") * words / kMostWords;
+    return likely_steps() * cost_("warp.latency", 0.087, "us/exchange") * exchanges() +
+           steps_in(ceil_div(plan_.jobs, device_.sm_count)) * block + transposition();
   }
 
-  // Each wave of teams loads its weights. The backward pass first transposes them, in a launch of its own.
   float teams() const {
     const int blocks_per_sm =
         ceil_div(std::min<int64_t>(plan_.jobs, plan_.resident_teams), teams_at_one_per_sm(plan_, device_));
     const float step = exchange(blocks_per_sm) + product(blocks_per_sm) + gates();
     const int64_t waves = ceil_div(plan_.jobs, plan_.resident_teams);
-    return (size_ == 8) * cost_("team.double_start", 1.5, "us") * waves +
-           cost_("team.load_weights", 0.53, "us/96 words") * plan_.words / kUnitWords * waves +
-           step * steps_in(waves) + problem_.backward * cost_("team.transpose", 6, "us");
+    return transposition() + (plan_.strategy == Strategy::Grid) * cost_("grid.start", 1.5, "us") +
+           start_of_wave(blocks_per_sm) * waves + step * steps_in(waves);
   }
 
   float mean_steps() const {
@@ -95,6 +94,18 @@ class Estimator {
 
  private:
   int exchanges() const { return problem_.cell.exchanges(); }
+
+  // A persistent backward pass first transposes the weights, in a launch of its own.
+  float transposition() const { return problem_.backward * cost_("transposition", 5.8, "us"); }
+
+  // Each wave of teams loads its weights anew.
+  float start_of_wave(int blocks_per_sm) const {
+    const float kibibytes =
+        blocks_per_sm * plan_.units * problem_.cell.gates * problem_.hidden * size_ / 1024;
+    return cost_("team.start", 0.8, "us") + (size_ == 8) * cost_("team.double_start", 1.9, "us") +
+           (plan_.strategy == Strategy::Cluster) * cost_("cluster.start", 0.67, "us") +
+           cost_("team.weights", 0.022, "SM us/KiB") * kibibytes;
+  }
 
   // Where the host cannot see the lengths, `steps` is only a bound. A persistent kernel stops by itself.
   float likely_steps() const {

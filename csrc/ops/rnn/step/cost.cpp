@@ -1,4 +1,4 @@
-// How long each kernel for a single step takes. The constants are a least-squares fit to all of them on 300
+// How long each kernel for a single step takes. The constants are a least-squares fit to all of them on 360
 // random cells on an H100, where the one that comes first is on average 2% slower than the best.
 #include <cmath>
 
@@ -22,51 +22,56 @@ class StepEstimator {
         tensor_cores_(uses_tensor_cores(layer.dtype, layer.allow_tf32, device)) {}
 
   float dots() const {
-    const float chain = unaligned_ ? cost_("step_dots.unaligned_chain", 1.4, "us/KiB")
-                                   : cost_("step_dots.chain", 0.5, "us/KiB");
+    const float chain = unaligned_ ? cost_("step_dots.unaligned_chain", 0.76, "us/KiB")
+                                   : cost_("step_dots.chain", 0.32, "us/KiB");
     const float slowdown =
-        1 + unaligned_ * cost_("step_dots.unaligned_row", 2.6, "x aligned, over bytes an element") / size_;
+        1 + unaligned_ * cost_("step_dots.unaligned_row", 1.5, "x aligned, over bytes an element") / size_;
     // Its sequences cost a block as much as two more rows of weights.
-    const float reading = cost_("step_dots.row", 0.012, "SM us/KiB") * (gates_ + 2) * kibibytes_ * slowdown;
-    const float block = cost_("step_dots.block", 0.18, "SM us") + reading;
+    const float reading = cost_("step_dots.row", 0.013, "SM us/KiB") * (gates_ + 2) * kibibytes_ * slowdown;
+    const int words =
+        std::max<int>(size_, sizeof(float)) / sizeof(float);  // of a sum, which the warp adds up
+    const float block = cost_("step_dots.block", 0.073, "SM us") +
+                        cost_("step_dots.sum", 0.036, "SM us/word") * gates_ * words + reading;
     const float blocks = layer_.directions * layer_.hidden * ceil_div(batch_, kDotRows);
-    return cost_("step_dots.latency", 1.9, "us") +
+    return cost_("step_dots.latency", 2, "us") +
            std::hypot(chain * kibibytes_, blocks / device_.sm_count * block);
   }
 
   float small_tiles() const {
-    const float per_kibibyte = tensor_cores_ ? cost_("small_tile.mma_depth", 2, "us/KiB")
-                               : size_ == 4  ? cost_("small_tile.float_depth", 3.5, "us/KiB")
-                                             : cost_("small_tile.double_depth", 4.4, "us/KiB");
+    const float per_kibibyte = tensor_cores_ ? cost_("small_tile.mma_depth", 1.8, "us/KiB")
+                               : size_ == 4  ? cost_("small_tile.float_depth", 3.9, "us/KiB")
+                                             : cost_("small_tile.double_depth", 3.7, "us/KiB");
     const float later_waves = waves_of(step_tile(false).sequences(), step_tile(false).units()) - 1;
-    const float waves = 1 + later_waves * cost_("small_tile.shared_sm", 0.59, "x a lone block");
+    const float waves = 1 + later_waves * cost_("small_tile.shared_sm", 0.54, "x a lone block");
     const float multiplying = !tensor_cores_ * cost_("small_tile.fma_products", 12000, "SM us/1e9 products") *
                               layer_.directions * billions_per_sm(batch_);
-    return std::max(multiplying, tiled(waves, cost_("small_tile.start", 1.9, "us"), per_kibibyte));
+    const float start =
+        size_ == 8 ? cost_("small_tile.double_start", 3.5, "us") : cost_("small_tile.start", 1.8, "us");
+    return std::max(multiplying, tiled(waves, start, per_kibibyte));
   }
 
   float large_tiles() const {
     return tiled(waves_of(step_tile(true).sequences(), step_tile(true).units()),
-                 cost_("large_tile.start", 4, "us"), cost_("large_tile.depth", 5.6, "us/KiB"));
+                 cost_("large_tile.start", 4.5, "us"), cost_("large_tile.depth", 5.9, "us/KiB"));
   }
 
   float wgmma() const {
     const int sequences = wgmma_step_sequences(batch_, layer_.hidden, device_);
-    const float tile = sequences > kBoxRows ? cost_("wgmma_tile.tall", 2.1, "x a short one") : 1;
-    return tiled(waves_of(sequences, kWgmmaStepUnits) * tile, cost_("wgmma_tile.start", 1.6, "us"),
-                 cost_("wgmma_tile.depth", 2.2, "us/KiB"));
+    const float tile = sequences > kBoxRows ? cost_("wgmma_tile.tall", 1.9, "x a short one") : 1;
+    return tiled(waves_of(sequences, kWgmmaStepUnits) * tile, cost_("wgmma_tile.start", 1.9, "us"),
+                 cost_("wgmma_tile.depth", 1.8, "us/KiB"));
   }
 
   float gemms() const {
     constexpr int64_t kNarrowestTile = 32;
-    const float latency = size_ == 4 ? cost_("step_gemms.float_latency", 3.3, "us/GEMM")
-                                     : cost_("step_gemms.latency", 2.3, "us/GEMM");
+    const float latency = size_ == 4 ? cost_("step_gemms.float_latency", 2.3, "us/GEMM")
+                                     : cost_("step_gemms.latency", 2, "us/GEMM");
     const float sums = memory_microseconds(float(batch_) * gates_ * layer_.hidden * size_, device_);
     const float direction = (layer_.initial_operand ? 2 : 1) * latency +
-                            cost_("step_gemms.depth", 1, "us/KiB") * kibibytes_ +
+                            cost_("step_gemms.depth", 0.79, "us/KiB") * kibibytes_ +
                             gemm_per_billion() * billions_per_sm(std::max(batch_, kNarrowestTile)) +
-                            cost_("step_gemms.memory", 6.8, "x the sums' memory time") * sums;
-    return cost_("step_gemms.finish", 1.9, "us") + layer_.directions * direction;
+                            cost_("step_gemms.memory", 4.2, "x the sums' memory time") * sums;
+    return cost_("step_gemms.finish", 2.4, "us") + layer_.directions * direction;
   }
 
  private:
@@ -82,20 +87,20 @@ class StepEstimator {
 
   float gemm_per_billion() const {
     constexpr const char* kUnit = "SM us/1e9 products";
-    if (size_ == 8) return cost_("step_gemms.double_products", 4000, kUnit);
+    if (size_ == 8) return cost_("step_gemms.double_products", 3700, kUnit);
     if (size_ == 2)
-      return unaligned_ ? cost_("step_gemms.unaligned_half", 2900, kUnit)
-                        : cost_("step_gemms.half_products", 380, kUnit);
-    if (!layer_.allow_tf32) return cost_("step_gemms.float_products", 6900, kUnit);
-    return unaligned_ ? cost_("step_gemms.unaligned_tf32", 2000, kUnit)
-                      : cost_("step_gemms.tf32_products", 800, kUnit);
+      return unaligned_ ? cost_("step_gemms.unaligned_half", 3200, kUnit)
+                        : cost_("step_gemms.half_products", 340, kUnit);
+    if (!layer_.allow_tf32) return cost_("step_gemms.float_products", 8500, kUnit);
+    return unaligned_ ? cost_("step_gemms.unaligned_tf32", 7600, kUnit)
+                      : cost_("step_gemms.tf32_products", 1200, kUnit);
   }
 
   // `start` and `per_kibibyte` are for a tile that reads as much as four gates' weights.
   float tiled(float waves, float start, float per_kibibyte) const {
-    const float slowdown = unaligned_ ? cost_("step_tiles.unaligned", 1.7, "x the aligned time") : 1;
-    const float reads = (gates_ + cost_("step_tiles.sequences", 1.8, "x a gate's weights")) / 4;
-    return cost_("step_tiles.latency", 1.7, "us") +
+    const float slowdown = unaligned_ ? cost_("step_tiles.unaligned", 2, "x the aligned time") : 1;
+    const float reads = (gates_ + cost_("step_tiles.sequences", 1.5, "x a gate's weights")) / 4;
+    return cost_("step_tiles.latency", 2, "us") +
            waves * (start + per_kibibyte * kibibytes_ * slowdown) * reads;
   }
 
