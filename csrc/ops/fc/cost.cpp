@@ -56,8 +56,7 @@ class Estimator {
         cost_("skinny.block", 1.13, "us") + is_ragged * cost_("skinny.ragged_end", 0.43, "us") +
         (odd_tall && lies_across_depth) * cost_("skinny.unaligned_across", 0.95, "us") +
         step * ceil_div(plan.steps, plan.depth_warps) + rows * plan.tile_columns / 1024 * stores;
-    const int64_t per_sm = ceil_div(plan.shape.grid, device_.sm_count);
-    // An SM runs its blocks in pairs.
+    const int64_t per_sm = ceil_div(plan.shape.grid, device_.sm_count);  // which it runs in pairs
     const float blocks = per_sm / 2 * cost_("skinny.pair", 1.2, "x a lone block") + per_sm % 2;
 
     // Each further tile of rows reads the tall operand again, mostly from L2. Cutting 16-bit packs out of
@@ -128,7 +127,7 @@ class Estimator {
     const float output = memory_microseconds(m_ * n_ * size_, device_);
 
     const float latency =
-        size_ == 2 ? cost_("gemm.half_latency", 2.67, "us") : cost_("gemm.float_latency", 2.65, "us");
+        size_ == 2 ? cost_("gemm.half_latency", 2.67, "us") : cost_("gemm.float_latency", 2.9, "us");
     // A long sum takes its steps in turn, or else a second launch to add up its parts.
     const bool is_fastest = size_ == 2 && !unaligned;
     const float per_thousand = is_fastest              ? cost_("gemm.half_depth", 0.77, "us/1000 of K")

@@ -2,9 +2,9 @@
 // left out.
 //
 // The constants are least-squares fits to some 700 problems of 2 to 48 steps on an H100, where the plan that
-// comes first is on average 2% slower than the best. Those named `wide`, `gates.double` and `double_products`
-// are estimates. No other card was timed: memory terms follow a card's bandwidth, and the others its count of
-// SMs.
+// comes first is on average 2% slower than the best. Those named `warp`, `wide`, `gates.double` and
+// `double_products` are estimates. No other card was timed: memory terms follow a card's bandwidth, and the
+// others its count of SMs.
 #include "ops/rnn/cost.h"
 
 #include "device/tile_shape.h"
@@ -35,9 +35,9 @@ class Estimator {
     // With few sequences a step's GEMM waits for its weights instead.
     const float weights =
         memory_microseconds(size_ * problem_.cell.gates * problem_.hidden * problem_.hidden, device_);
-    const float work = cost_("stepwise.memory", 1.8, "x the sums' memory time") *
-                           memory_microseconds(sums_ * size_, device_) +
-                       std::max(products, weights);
+    const float passes = problem_.backward ? cost_("stepwise.backward_memory", 3.2, "x the sums' memory time")
+                                           : cost_("stepwise.memory", 1.8, "x the sums' memory time");
+    const float work = passes * memory_microseconds(sums_ * size_, device_) + std::max(products, weights);
     // Two directions overlap on the card, but the host must still launch both.
     return (cost_("stepwise.launches", 6.9, "us/exchange") * exchanges() * problem_.steps +
             work * mean_steps()) *
@@ -71,11 +71,11 @@ class Estimator {
   float warp() const {
     const float words = plan_.units * problem_.cell.gates;
     const float block =
-        plan_.units <= kWarpSize ? cost_("warp.block", 0.031, "us/step") +
-                                       cost_("warp.weights", 0.138, "us/96 words") * words / kUnitWords
-        : problem_.backward      ? cost_("warp.widest_backward_block", 0.4, "us/step") * words / kMostWords
-                                 : cost_("warp.widest_block", 0.27, "us/step") * words / kMostWords;
-    return likely_steps() * cost_("warp.latency", 0.087, "us/exchange") * exchanges() +
+        plan_.units <= kWarpSize ? cost_("warp.block", 0.06, "us/step") +
+                                       cost_("warp.weights", 0.128, "us/96 words") * words / kUnitWords
+        : problem_.backward      ? cost_("warp.widest_backward_block", 0.38, "us/step") * words / kMostWords
+                                 : cost_("warp.widest_block", 0.21, "us/step") * words / kMostWords;
+    return likely_steps() * cost_("warp.latency", 0.11, "us/exchange") * exchanges() +
            steps_in(ceil_div(plan_.jobs, device_.sm_count)) * block + transposition();
   }
 
@@ -104,7 +104,7 @@ class Estimator {
         blocks_per_sm * plan_.units * problem_.cell.gates * problem_.hidden * size_ / 1024;
     return cost_("team.start", 0.8, "us") + (size_ == 8) * cost_("team.double_start", 1.9, "us") +
            (plan_.strategy == Strategy::Cluster) * cost_("cluster.start", 0.67, "us") +
-           cost_("team.weights", 0.022, "SM us/KiB") * kibibytes;
+           cost_("team.weights", 0.018, "SM us/KiB") * kibibytes;
   }
 
   // Where the host cannot see the lengths, `steps` is only a bound. A persistent kernel stops by itself.

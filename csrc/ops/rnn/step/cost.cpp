@@ -28,8 +28,7 @@ class StepEstimator {
         1 + unaligned_ * cost_("step_dots.unaligned_row", 1.5, "x aligned, over bytes an element") / size_;
     // Its sequences cost a block as much as two more rows of weights.
     const float reading = cost_("step_dots.row", 0.013, "SM us/KiB") * (gates_ + 2) * kibibytes_ * slowdown;
-    const int words =
-        std::max<int>(size_, sizeof(float)) / sizeof(float);  // of a sum, which the warp adds up
+    const int words = size_ == 8 ? 2 : 1;  // of a sum, which the warp adds up word by word
     const float block = cost_("step_dots.block", 0.073, "SM us") +
                         cost_("step_dots.sum", 0.036, "SM us/word") * gates_ * words + reading;
     const float blocks = layer_.directions * layer_.hidden * ceil_div(batch_, kDotRows);
