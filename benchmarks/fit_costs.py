@@ -145,7 +145,17 @@ class Step(Recurrent):
         cell = generator.choice(["gru", "lstm", "rnn"])
         # Without a state there is one GEMM less, which tells its latency from that of the last launch.
         has_state = generator.random() < 0.7
-        return cls(cell, batch, hidden, *draw_precision(generator), True, False, 1, hidden, has_state)
+        return cls(
+            cell,
+            batch,
+            hidden,
+            *draw_precision(generator),
+            reset_after=True,
+            backward=False,
+            steps=1,
+            input_size=hidden,
+            has_state=has_state,
+        )
 
     def plans(self, card: Any, trial: Any = None) -> list[Plan]:
         options = (self.dtype, self.tf32, self.reset_after, self.cell, self.has_state)
