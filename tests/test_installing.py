@@ -110,14 +110,14 @@ def test_visible_cards(fake_nvcc, cards, architectures):
     assert toolchain.require_toolkit(12).architectures_for(cards) == architectures
 
 
-def test_a_build_that_sees_no_torch_asks_for_a_supported_one():
-    code = (
-        "import backend, sys; sys.modules['torch'] = None; print(backend.get_requires_for_build_wheel()[0])"
-    )
-    asked = Requirement(
-        subprocess.check_output([sys.executable, "-c", code], cwd=ROOT / "build_support", text=True).strip()
-    )
+@pytest.mark.parametrize(("product", "compiler"), [("sdist", []), ("wheel", ["cuda-toolkit"])])
+def test_a_build_that_sees_no_torch_asks_for_a_supported_one(product, compiler):
+    hook = f"backend.get_requires_for_build_{product}"
+    code = f"import backend, sys; sys.modules['torch'] = None; print(*{hook}())"
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT / "build_support", text=True)
+    asked, *others = map(Requirement, printed.split())
     assert asked.name == "torch"
+    assert [other.name for other in others] == compiler
     assert list(asked.specifier.filter(["2.10.0", "2.11.0", "3.0.0"])) == ["2.11.0", "3.0.0"]
 
 
