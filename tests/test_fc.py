@@ -6,6 +6,7 @@ from support import (
     capabilities,
     card,
     floats,
+    has_clusters,
     kernels,
     misaligned,
     outputs_and_gradients,
@@ -136,7 +137,8 @@ def test_activations(device, dtype, activation):
 
 @pytest.mark.gpu
 def test_few_rows_are_one_launch_and_weights_are_not_copied():
-    dtype = torch.bfloat16 if card().capability >= 80 else torch.float32
+    # Without clusters to split its sums, this [K, N] weight goes to cuBLAS in 16 bits.
+    dtype = torch.bfloat16 if has_clusters() else torch.float32
     x, weight, bias = inputs(1, 4096, 4096, dtype)
     padded = randn(4100, 4100, dtype=dtype)
     torch.cuda.reset_peak_memory_stats()
@@ -226,10 +228,8 @@ def test_tf32_follows_the_matmul_flag(matmul_flag_restored):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("rows", "launches"), [(1, 1), (16, 1), (300, 3)])
 def test_a_gate_is_one_launch_for_few_rows(rows, launches):
-    tensors = [
-        randn(*shape, dtype=torch.bfloat16).requires_grad_()
-        for shape in [(rows, 256), (512, 256), (512, 256)]
-    ]
+    dtype = torch.bfloat16 if card().capability >= 80 else torch.float32
+    tensors = [randn(*shape, dtype=dtype).requires_grad_() for shape in [(rows, 256), (512, 256), (512, 256)]]
     assert len(kernels(po.gated_linear, *tensors)) == launches
 
 
