@@ -57,7 +57,12 @@ def in_float64(workload: Workload, seed: Tensor) -> list[Tensor]:
 
 def compiled(model: nn.Module) -> nn.Module:
     model = copy.deepcopy(model)
-    (model.model if isinstance(model, Decoder) else model).compile()
+    if isinstance(model, Decoder):
+        model.model.compile()  # its lengths vary
+    else:
+        # Dynamo remembers the sizes that a function has seen, in any model. The contender that compiles
+        # second would get dynamic shapes, and slower kernels, where the first had static ones.
+        model.compile(dynamic=False)
     return model
 
 
