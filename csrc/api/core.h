@@ -13,7 +13,7 @@
 namespace paddle_ops {
 
 // Raise it with any change to a type in this folder. The binding refuses a core of another version.
-constexpr int kApiVersion = 5;
+constexpr int kApiVersion = 6;
 
 struct KernelFacts {
   const char* symbol;  // of the instantiation
@@ -43,6 +43,7 @@ struct Kernels {
   const DeviceLimits& (*device_limits)(CUstream_st* stream);
   bool (*is_capturing)(CUstream_st* stream);
   void (*fill_bytes)(Context& context, void* data, size_t count, int byte);
+  void (*copy_bytes)(Context& context, void* to, const void* from, size_t count);
   KernelFacts (*inspect)(const void* kernel);
 };
 

@@ -24,7 +24,7 @@ struct Problem {
 struct Operands {
   Problem problem;
   const void* input;
-  const int64_t* target;  // any value: one outside the classes makes its row NaN
+  const int64_t* target;  // one outside the classes fails an assertion on the device
   const void* weight;     // of each class; may be null
 };
 

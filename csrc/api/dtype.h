@@ -19,10 +19,6 @@ constexpr int size_of(DType type) {
 
 constexpr DType accumulator_of(DType type) { return type == DType::Float64 ? type : DType::Float32; }
 
-constexpr bool suits_tensor_cores(DType type, bool allow_tf32) {
-  return size_of(type) == 2 || (type == DType::Float32 && allow_tf32);
-}
-
 // Elements to an access, such that the wider type moves 16 bytes and a warp is contiguous in both.
 constexpr int pack_width(DType a, DType b) { return kPackBytes / std::max(size_of(a), size_of(b)); }
 constexpr int kWidestFloatPack = pack_width(DType::Float16, DType::Float16);

@@ -104,6 +104,14 @@ __device__ void store_if(bool condition, void* global, const Value& value) {
 
 // ---- Copies from global to shared memory that hold no register while in flight.
 
+// Before 8.0 a copy is a load and a store that waits for it. A ring there calls `prefetch_to_l2` on a later
+// stage's source, so that its copies wait only for L2.
+#if __CUDA_ARCH__ >= 800
+constexpr bool kHasAsyncCopy = true;
+#else
+constexpr bool kHasAsyncCopy = false;
+#endif
+
 // If the source is not `wanted` it is not touched, and the destination becomes zero.
 template <int kBytes>
 __device__ void copy_async(void* shared, const void* global, bool wanted = true) {
@@ -122,6 +130,7 @@ __device__ void copy_async(void* shared, const void* global, bool wanted = true)
   struct alignas(kBytes) Bytes {
     uint32_t words[kBytes / 4];
   };
+  __builtin_assume(__isGlobal(global));  // so the loads of several copies may pass each other's stores
   *static_cast<Bytes*>(shared) = wanted ? *static_cast<const Bytes*>(global) : Bytes{};
 #endif
 }

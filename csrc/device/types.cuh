@@ -51,7 +51,8 @@ __device__ inline float flushed_power_of_two(float x) {
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x));
   return x;
 }
-__device__ inline float flushed_exponential(float x) { return flushed_power_of_two(x * 1.4426950408889634f); }
+constexpr float kLog2E = 1.4426950408889634f;
+__device__ inline float flushed_exponential(float x) { return flushed_power_of_two(x * kLog2E); }
 __device__ inline double flushed_exponential(double x) { return exp(x); }
 
 // Calls `body.operator()<T>()` with the type that `type` names.

@@ -36,5 +36,6 @@ const Kernels paddle_ops_kernels{
     .device_limits = device_limits,
     .is_capturing = is_capturing,
     .fill_bytes = fill_bytes,
+    .copy_bytes = copy_bytes,
     .inspect = inspect,
 };

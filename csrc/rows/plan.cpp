@@ -150,10 +150,11 @@ int64_t count_teams(int64_t jobs, int64_t period, int64_t resident) {
 
 class PersistentPlanner {
  public:
-  PersistentPlanner(const RowShape& matrix, int tensors, const DeviceLimits& device)
+  PersistentPlanner(const RowShape& matrix, int tensors, int stages, const DeviceLimits& device)
       : matrix_(matrix),
         device_(device),
         tensors_(tensors),
+        stages_(stages),
         row_packs_(packs_per_row(matrix)),
         few_(has_few_packs(matrix, device)),
         thread_{matrix.width, choose_packs(), matrix.is_ragged()} {}
@@ -187,7 +188,7 @@ class PersistentPlanner {
                           kPersistentSlack);
   }
 
-  int shared_bytes(int threads) const { return threads * kMostRowStages * thread_.stage_bytes(tensors_); }
+  int shared_bytes(int threads) const { return threads * stages_ * thread_.stage_bytes(tensors_); }
 
   int blocks_per_sm(int threads) const {
     return std::min(thread_.per_sm() / threads,
@@ -207,16 +208,16 @@ class PersistentPlanner {
     // A thread keeps its columns only if all its rows start at the same place within a pack.
     const int64_t period = matrix_.width / std::gcd(matrix_.columns * plan.rows_per_block, matrix_.width);
     const int64_t jobs = plan.teams(), per_sm = blocks_per_sm(plan.shape.block),
-                  blocks = device_.sm_count * per_sm;
+                  blocks = device_.sm_count * per_sm, grid_blocks = device_.cooperative_sms() * per_sm;
     const bool is_cluster = plan.strategy == RowStrategy::Cluster;
     const int64_t resident = std::max<int64_t>(
         1, is_cluster ? device_.resident_clusters[plan.slices] * per_sm : blocks / plan.slices);
     const int64_t teams = count_teams(jobs, period, resident),
-                  grid_teams = std::min(jobs, blocks / plan.slices / period * period);
+                  grid_teams = std::min(jobs, grid_blocks / plan.slices / period * period);
 
     // A grid starts and exchanges more slowly, but large clusters can leave a third of the card idle.
-    const bool has_grid =
-        plan.slices > 1 && thread_.packs == usual_packs() && grid_teams > 0 && can_cooperate(plan, blocks);
+    const bool has_grid = stages_ == kGridRowStages && plan.slices > 1 && thread_.packs == usual_packs() &&
+                          grid_teams > 0 && can_cooperate(plan, grid_blocks);
     const auto beats_cluster = [&] {
       return !matrix_.batch_invariant &&
              time_in_rows(jobs, grid_teams, grid_teams) < kClearGain * time_in_rows(jobs, teams, resident);
@@ -228,7 +229,7 @@ class PersistentPlanner {
 
   const RowShape& matrix_;
   const DeviceLimits& device_;
-  int tensors_;
+  int tensors_, stages_;
   int64_t row_packs_;
   bool few_;
   PersistentThread thread_;
@@ -286,7 +287,7 @@ RowPlan plan_rows(const RowShape& matrix, const RowLoad& load, const DeviceLimit
   const RowPlan plan =
       with(most_packs,
            slices_at(most_packs, kBlockThreads) <= kMostGridSlices ? kBlockThreads : kMaxLoneBlockThreads);
-  const int resident = device.sm_count * (kMaxRowThreads / plan.shape.block);
+  const int resident = device.cooperative_sms() * (kMaxRowThreads / plan.shape.block);
   return can_cooperate(plan, resident) ? as_grid(plan, balanced(matrix.rows, resident / plan.slices)) : plan;
 }
 
@@ -304,7 +305,15 @@ StreamPlan plan_streams(RowShape matrix, const DeviceLimits& device) {
 }
 
 RowPlan plan_persistent_rows(const RowShape& matrix, const RowLoad& load, const DeviceLimits& device) {
-  if (!suits_tiles(matrix)) return PersistentPlanner(matrix, load.staged_tensors, device).plan();
+  if (!suits_tiles(matrix)) {
+    const auto with_stages = [&](int stages) {
+      return PersistentPlanner(matrix, load.staged_tensors, stages, device).plan();
+    };
+    const RowPlan plan = with_stages(kRowStages);
+    if (plan.slices == 1) return plan;
+    const RowPlan deeper = with_stages(kGridRowStages);
+    return deeper.strategy == RowStrategy::Grid ? deeper : plan;
+  }
   RowPlan plan = plan_tiles(matrix, load, device);
   const int partial_bytes = 2 * plan.rows_per_block * matrix.columns * sizeof(double);
   plan.shape.grid = balanced(plan.shape.grid, device.sm_count * kPersistentTilesPerSm);

@@ -105,7 +105,9 @@ struct PersistentThread {
 // it.
 constexpr int kRowStaticSharedBytes = 2 << 10;
 
-constexpr int kMostRowStages = 3;
+// Rows in flight for a persistent team. With more, the SMs nearest to memory run ahead, and the others finish
+// alone: up to 10% slower. A Grid team measures one row ahead of the row that it finishes.
+constexpr int kRowStages = 2, kGridRowStages = kRowStages + 1;
 constexpr int kPersistentTilesPerSm = 6;
 
 // A grid that fills the card once, whose teams walk down the rows and keep their columns.

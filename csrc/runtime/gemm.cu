@@ -37,15 +37,16 @@ struct Allowance {
 
 // Its heuristic is not better for having more to choose from. These limits come from 700 random products on
 // an H100.
-Allowance allowance_for(const Matrix& a, const Matrix& b, bool in_packs, const GemmOptions& options) {
+Allowance allowance_for(const Matrix& a, const Matrix& b, bool in_packs, const GemmOptions& options,
+                        const DeviceLimits& device) {
   constexpr size_t kLittle = 1 << 20, kPlenty = 32 << 20;
   // Below this depth it splits to no purpose: 10592 x 2 x 136 takes 44 us instead of 5.
   constexpr int64_t kShortestSplit = 256;
   // With a bias and plenty of room, this many sums on tensor cores take up to twice as long. So does float64.
   constexpr int64_t kManySums = 1 << 18;
   const bool is_half = size_of(options.dtype) == 2, is_short = a.columns < kShortestSplit;
-  const bool has_many_sums =
-      suits_tensor_cores(options.dtype, options.allow_tf32) && in_packs && a.rows * b.columns >= kManySums;
+  const bool has_many_sums = device.has_tensor_cores_for(options.dtype, options.allow_tf32) && in_packs &&
+                             a.rows * b.columns >= kManySums;
   const bool needs_little = is_short || (options.bias && (has_many_sums || options.dtype == DType::Float64));
   const size_t bytes = !options.workspace.empty() ? options.workspace.size()
                        : needs_little             ? kLittle
@@ -143,7 +144,7 @@ Gemm::Gemm(Context& context, const Matrix& a, const Matrix& b, const Matrix& res
     const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
       check(cublasLtMatmulPreferenceSetAttribute(&preference, attribute, &value, sizeof value));
     };
-    const Allowance allowance = allowance_for(a, b, in_packs, options);
+    const Allowance allowance = allowance_for(a, b, in_packs, options, context.device);
     prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, allowance.workspace_bytes);
     prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t(allowance.reductions));
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignments[0]);

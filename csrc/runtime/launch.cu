@@ -8,7 +8,6 @@
 namespace paddle_ops {
 namespace {
 
-constexpr int kPortableClusterSize = 8;
 // A block gets 48 KB without asking, static shared memory included.
 constexpr int kPortableSharedBytes = 40 << 10;
 
@@ -55,7 +54,7 @@ void launch_untyped(Context& context, const char* name, const void* kernel, cons
     attributes[count++].val.clusterDim = {unsigned(shape.cluster), 1, 1};
   }
   if (shape.cooperative) {
-    require_resident(kernel, name, shape, context.device.sm_count);
+    require_resident(kernel, name, shape, context.device.cooperative_sms());
     attributes[count].id = cudaLaunchAttributeCooperative;
     attributes[count++].val.cooperative = 1;
   } else if (shape.starts_early && context.device.capability >= kClusterCapability) {
@@ -89,6 +88,10 @@ bool is_capturing(cudaStream_t stream) {
 
 void fill_bytes(Context& context, void* data, size_t count, int byte) {
   check(cudaMemsetAsync(data, byte, count, context.stream), "memset");
+}
+
+void copy_bytes(Context& context, void* to, const void* from, size_t count) {
+  check(cudaMemcpyAsync(to, from, count, cudaMemcpyDeviceToDevice, context.stream), "memcpy");
 }
 
 }  // namespace paddle_ops

@@ -27,6 +27,7 @@ struct NotResident : std::runtime_error {
 bool is_capturing(cudaStream_t stream);
 
 void fill_bytes(Context& context, void* data, size_t count, int byte);
+void copy_bytes(Context& context, void* to, const void* from, size_t count);
 
 void launch_untyped(Context& context, const char* name, const void* kernel, const LaunchShape& shape,
                     void** arguments);

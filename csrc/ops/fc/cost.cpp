@@ -117,8 +117,10 @@ class Estimator {
   // cuBLAS's times scatter by 15% about any such curve.
   float gemm() const {
     const bool odd = odd_input_ || odd_weight_ || odd_output_;
-    const auto padded = plan_padding(problem_.input, problem_.weight, problem_.dtype, problem_.allow_tf32);
-    const bool unaligned = odd && !padded, is_tf32 = size_ == 4 && problem_.allow_tf32;
+    const auto padded =
+        plan_padding(problem_.input, problem_.weight, problem_.dtype, problem_.allow_tf32, device_);
+    const bool unaligned = odd && !padded,
+               tensor_cores = device_.has_tensor_cores_for(problem_.dtype, problem_.allow_tf32);
     constexpr float kTileSide = 32;
     const bool is_vector = std::min(m_, n_) == 1;  // which has kernels of its own
     const float side = is_vector ? 1 : kTileSide;
@@ -129,22 +131,22 @@ class Estimator {
     const float latency =
         size_ == 2 ? cost_("gemm.half_latency", 2.67, "us") : cost_("gemm.float_latency", 2.9, "us");
     // A long sum takes its steps in turn, or else a second launch to add up its parts.
-    const bool is_fastest = size_ == 2 && !unaligned;
-    const float per_thousand = is_fastest              ? cost_("gemm.half_depth", 0.77, "us/1000 of K")
-                               : size_ == 2 || is_tf32 ? cost_("gemm.slow_depth", 4.1, "us/1000 of K")
-                                                       : cost_("gemm.float_depth", 7.26, "us/1000 of K");
+    const bool is_fastest = size_ == 2 && tensor_cores && !unaligned;
+    const float per_thousand = is_fastest     ? cost_("gemm.half_depth", 0.77, "us/1000 of K")
+                               : tensor_cores ? cost_("gemm.slow_depth", 4.1, "us/1000 of K")
+                                              : cost_("gemm.float_depth", 7.26, "us/1000 of K");
     const float split = is_fastest ? cost_("gemm.half_split", 2.4, "us") : cost_("gemm.split", 3.7, "us");
     // A vector's sums are spread over threads, but not in float32 with a bias.
     const float chain = is_vector && size_ != 4 ? 0 : std::min(per_thousand * k_ / 1000, split);
     const float reading = size_ > 2   ? cost_("gemm.float_memory", 1.03, "x memory time")
                           : unaligned ? cost_("gemm.unaligned_memory", 1.41, "x memory time")
                                       : cost_("gemm.half_memory", 1.03, "x memory time");
-    const float per_billion = size_ == 2   ? cost_("gemm.half_products", 321, "SM us/1e9 products")
-                              : size_ == 8 ? cost_("gemm.double_products", 9500, "SM us/1e9 products")
-                              : is_tf32    ? cost_("gemm.tf32_products", 941, "SM us/1e9 products")
-                                           : cost_("gemm.float_products", 6620, "SM us/1e9 products");
+    const float per_billion = size_ == 8      ? cost_("gemm.double_products", 9500, "SM us/1e9 products")
+                              : !tensor_cores ? cost_("gemm.float_products", 6620, "SM us/1e9 products")
+                              : size_ == 2    ? cost_("gemm.half_products", 321, "SM us/1e9 products")
+                                              : cost_("gemm.tf32_products", 941, "SM us/1e9 products");
     const float slowdown =
-        unaligned && (size_ == 2 || is_tf32)
+        unaligned && tensor_cores
             ? cost_("gemm.unaligned_products", 25.1, "x aligned, over bytes an element") / size_
             : 1;
     const float epilogue = cost_("gemm.epilogue_latency", 1.3, "us") +

@@ -30,7 +30,7 @@ void multiply_and_add(Context& context, const Problem& problem, const Matrix& a,
 // The same, on copies padded with zeros where that pays.
 void multiply_padded(Context& context, const Problem& problem, const Matrix& a, const Matrix& b,
                      const void* bias, void* result, bool accumulate = false) {
-  const auto padding = plan_padding(a, b, problem.dtype, problem.allow_tf32);
+  const auto padding = plan_padding(a, b, problem.dtype, problem.allow_tf32, context.device);
   if (!padding || (accumulate && padding->copies_result))
     return multiply_and_add(context, problem, a, b, bias, result, accumulate);
   const int64_t m = padding->rows, k = padding->depth, n = padding->columns;

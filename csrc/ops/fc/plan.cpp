@@ -222,7 +222,8 @@ std::optional<Plan> plan_gated(const GatedParams& params, const DeviceLimits& de
                     });
 }
 
-std::optional<Padding> plan_padding(const Matrix& a, const Matrix& b, DType dtype, bool allow_tf32) {
+std::optional<Padding> plan_padding(const Matrix& a, const Matrix& b, DType dtype, bool allow_tf32,
+                                    const DeviceLimits& device) {
   // The two copies take 4 us. At 256 x 1023 x 1001 they halve cuBLAS's 22.
   constexpr double kFewestProducts = 1 << 27;
   // The products that each copied element must serve. Unaligned operands slow TF32 down less than 16 bits.
@@ -236,7 +237,7 @@ std::optional<Padding> plan_padding(const Matrix& a, const Matrix& b, DType dtyp
              copies_b = k != b.rows || n != b.columns || !b.starts_on_packs(dtype),
              copies_result = m != a.rows || n != b.columns;
   const double copied = copies_a * m * k + copies_b * k * n + copies_result * m * n;
-  if (!suits_tensor_cores(dtype, allow_tf32) || copied == 0 ||
+  if (!device.has_tensor_cores_for(dtype, allow_tf32) || copied == 0 ||
       double(m) * k * n < std::max(kFewestProducts, fewest_uses * copied))
     return std::nullopt;
   return Padding{m, k, n, copies_result, float(copied * size_of(dtype))};

@@ -85,6 +85,7 @@ struct Padding {
 };
 
 // Nothing unless cuBLAS gains more from those than they cost.
-std::optional<Padding> plan_padding(const Matrix& a, const Matrix& b, DType dtype, bool allow_tf32);
+std::optional<Padding> plan_padding(const Matrix& a, const Matrix& b, DType dtype, bool allow_tf32,
+                                    const DeviceLimits& device);
 
 }  // namespace paddle_ops::fc

@@ -10,10 +10,6 @@
 namespace paddle_ops::norm {
 namespace {
 
-// With more rows in flight the SMs nearest to memory run ahead, and the others finish alone: up to 10%
-// slower.
-constexpr int kStages = 2;
-
 struct KernelParams : BackwardParams {
   int64_t row_blocks;  // any after these add up columns
   int64_t row_step;    // the rows that they hold at once
@@ -47,7 +43,7 @@ __device__ void add_up_column(const BackwardParams& params, int column) {
 }
 
 template <class In, class Parameter, class Out, class Slice, class Real = Accumulator<In>,
-          class Ring = RowRing<In, Out, Slice, kStages>>
+          class Ring = RowRing<In, Out, Slice, kRowStages>>
 __global__ void __launch_bounds__(Ring::kThread.per_sm(), 1)
     backward_persistent(KernelParams params, RowPlan plan, Summaries<GradientSums<Real>> summaries) {
   if (blockIdx.x >= params.row_blocks) {
@@ -75,7 +71,7 @@ __global__ void __launch_bounds__(Ring::kThread.per_sm(), 1)
 // A row's sums take longer to go round the card than the row takes to load. So the blocks measure and post
 // one row ahead of the row that they finish.
 template <class In, class Parameter, class Out, class Slice, class Real = Accumulator<In>,
-          class Ring = RowRing<In, Out, Slice, kMostRowStages>>
+          class Ring = RowRing<In, Out, Slice, kGridRowStages>>
 __global__ void __launch_bounds__(Ring::kThread.per_sm(), 1)
     backward_grid(KernelParams params, RowPlan plan, Summaries<GradientSums<Real>> summaries) {
   Slice slice(plan);

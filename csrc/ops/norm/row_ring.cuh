@@ -31,6 +31,11 @@ class RowRing {
     }
     commit_copies();
     ahead_.skip(row_step_);
+    if constexpr (!kHasAsyncCopy) {
+      ahead_.prefetch(static_cast<const In*>(params_.input));
+      ahead_.prefetch(static_cast<const Out*>(params_.grad_output));
+      if (params_.grad_sum) ahead_.prefetch(static_cast<const In*>(params_.grad_sum));
+    }
     stage_ = after(stage_);
   }
 

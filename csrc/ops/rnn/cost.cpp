@@ -26,11 +26,11 @@ class Estimator {
         sums_(float(problem.batch) * problem.cell.gates * problem.hidden) {}
 
   float stepwise() const {
-    const float per_billion = size_ == 2   ? cost_("stepwise.half_products", 281.6, "SM us/1e9 products")
-                              : size_ == 8 ? cost_("stepwise.double_products", 4000, "SM us/1e9 products")
-                              : problem_.allow_tf32
-                                  ? cost_("stepwise.tf32_products", 1056, "SM us/1e9 products")
-                                  : cost_("stepwise.float_products", 8360, "SM us/1e9 products");
+    const bool tensor_cores = device_.has_tensor_cores_for(problem_.dtype, problem_.allow_tf32);
+    const float per_billion = size_ == 8      ? cost_("stepwise.double_products", 4000, "SM us/1e9 products")
+                              : !tensor_cores ? cost_("stepwise.float_products", 8360, "SM us/1e9 products")
+                              : size_ == 2    ? cost_("stepwise.half_products", 281.6, "SM us/1e9 products")
+                                              : cost_("stepwise.tf32_products", 1056, "SM us/1e9 products");
     const float products = per_billion * sums_ * problem_.hidden / 1e9f / device_.sm_count;
     // With few sequences a step's GEMM waits for its weights instead.
     const float weights =

@@ -7,8 +7,8 @@
 namespace paddle_ops::rnn {
 
 inline int teams_at_one_per_sm(const Plan& plan, const DeviceLimits& device) {
-  return plan.strategy == Strategy::Cluster ? device.resident_clusters[plan.blocks]
-                                            : device.sm_count / plan.blocks;
+  if (plan.strategy == Strategy::Cluster) return device.resident_clusters[plan.blocks];
+  return (plan.strategy == Strategy::Grid ? device.cooperative_sms() : device.sm_count) / plan.blocks;
 }
 
 float estimate_microseconds(const Plan& plan, const Problem& problem, const DeviceLimits& device,

@@ -225,7 +225,7 @@ std::optional<Overlap> plan_overlap(const Layer& layer, int layers, bool backwar
 }
 
 bool uses_tensor_cores(DType dtype, bool allow_tf32, const DeviceLimits& device) {
-  return device.capability >= kMmaCapability && suits_tensor_cores(dtype, allow_tf32);
+  return device.capability >= kMmaCapability && device.has_tensor_cores_for(dtype, allow_tf32);
 }
 
 bool can_fuse(const Problem& problem, const DeviceLimits& device) {

@@ -64,10 +64,10 @@ class Padding {
 
   Parameters<const void*> of(const Parameters<const void*>& own, Parameters<Extents> Shapes::* shapes) {
     const Parameters<Extents>&from = given_.*shapes, &to = whole_.*shapes;
-    // Bounded gates absorb an infinite input, but zero weights would turn it into NaN in the extra units,
-    // from where it spreads. So those take the last real unit's input weights.
+    // Bounded gates absorb an infinite input or state, but zero weights would turn it into NaN in the extra
+    // units, from where it spreads. So those take the last real unit's weights.
     return {before_.resized(own.weight_ih, from.weight_ih, to.weight_ih, has_bounded_gates_),
-            before_.resized(own.weight_hh, from.weight_hh, to.weight_hh),
+            before_.resized(own.weight_hh, from.weight_hh, to.weight_hh, has_bounded_gates_),
             before_.resized(own.bias_ih, from.bias_ih, to.bias_ih),
             before_.resized(own.bias_hh, from.bias_hh, to.bias_hh)};
   }
@@ -133,7 +133,7 @@ void forward(Context& context, const ForwardParams& given, const Stack& stack) {
 }
 
 void backward(Context& context, const BackwardParams& given, const Stack& stack) {
-  if (stack.layers == 1 && skips_padding_backward(given.layer)) {
+  if (stack.layers == 1 && skips_padding_backward(given.layer, context.device)) {
     BackwardParams params = given;
     params.layer.sequences = with_tables(context, given.layer.sequences);
     // The saved gates are padded, so their gradients would not lie over them.

@@ -13,10 +13,16 @@ __device__ Real pivot_of(Real max) {
   return max == -INFINITY ? 0 : max;
 }
 
-// 16-bit results do without probabilities under 1e-38, which takes a quarter off their arithmetic.
+// exp(x), as far as Out can hold it. Flushing results under 1e-38 takes a quarter off softmax's arithmetic.
+// bfloat16 reaches below that, and one squaring gives it those results back.
 template <class Out, class Real>
 __device__ Real exponential_for(Real x) {
-  return sizeof(Out) == 2 ? flushed_exponential(x) : exponential(x);
+  if constexpr (std::is_same_v<Out, bfloat16>) {
+    const float root = flushed_power_of_two(x * (kLog2E / 2));
+    return root * root;
+  } else {
+    return std::is_same_v<Out, half> ? flushed_exponential(x) : exponential(x);
+  }
 }
 
 // Off by up to 1 ulp, for a sum that is at least 1, or 0, or NaN. A division would add a branch.

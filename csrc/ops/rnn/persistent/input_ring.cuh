@@ -24,8 +24,10 @@ class InputRing {
   }
   __device__ bool flag() const { return *slot<int32_t>(kShape.values); }
 
-  // What is not `wanted` is not touched, and reads as zero.
-  __device__ void fetch(int value, const T* source, bool wanted) {
+  // What is not `wanted` is not touched, and reads as zero. The next step's source lies about `stride`
+  // further.
+  __device__ void fetch(int value, const T* source, int64_t stride, bool wanted) {
+    if (!kHasAsyncCopy && wanted) prefetch_to_l2(source + kStages * stride);
     copy_async<kShape.slot_bytes>(slot<T>(value), source - half_of_word(), wanted);
   }
   __device__ void fetch_flag(const int32_t* source, bool wanted) {

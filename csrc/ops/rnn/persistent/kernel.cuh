@@ -61,7 +61,9 @@ __device__ void run_tile(const ForwardRecurrence& params, const Plan& plan, cons
   const auto prefetch = [&](int step, const Options& options) {
     const T* row = seat.in_row<const T>(params.projected, layer, seat.row(step, options.step_starts),
                                         params.projected_gates);
-    for (int gate = 0; gate < kGates; ++gate) ring.fetch(gate, row + seat.gates.offset(gate), seat.has(step));
+    const int64_t stride = seat.step_stride(layer, params.projected_gates);
+    for (int gate = 0; gate < kGates; ++gate)
+      ring.fetch(gate, row + seat.gates.offset(gate), stride, seat.has(step));
     if (options.resets) ring.fetch_flag(options.resets + seat.row(step + 1, nullptr), seat.has(step + 1));
     ring.turn();
   };
@@ -146,14 +148,15 @@ __device__ void run_tile(const BackwardRecurrence& params, const Plan& plan, con
     const bool live = seat.has(step);
     const int row = seat.row(step, options.step_starts);
     const T* saved = seat.in_row<const T>(params.gates, layer, row, kSlots);
+    const int64_t stride = -seat.step_stride(layer, 1);
     for (int slot = 0; slot < Cell::kSlotsReadBack; ++slot)
-      ring.fetch(slot, saved + seat.gates.offset(slot), live);
+      ring.fetch(slot, saved + seat.gates.offset(slot), kSlots * stride, live);
     const bool is_first = params.window.first + step == 0;
     const T* earlier_output = seat.in_row<const T>(
         params.output, layer, seat.row(step - 1, options.step_starts, live & !is_first), 1);
-    ring.fetch(kPrevious, is_first ? initial_state : earlier_output,
+    ring.fetch(kPrevious, is_first ? initial_state : earlier_output, stride,
                live & (!is_first | layer.initial_operand != nullptr));
-    ring.fetch(kGradOutput, seat.in_row<const T>(params.grad_output, layer, row, 1),
+    ring.fetch(kGradOutput, seat.in_row<const T>(params.grad_output, layer, row, 1), stride,
                live & params.grad_output != nullptr);
     if (options.resets) ring.fetch_flag(options.resets + row, live);
     ring.turn();

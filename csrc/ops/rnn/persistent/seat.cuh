@@ -51,6 +51,11 @@ struct Seat {
     return static_cast<T*>(array) + unit + uint64_t(index) * unsigned(blocks * layer.hidden);
   }
 
+  // From one step's row of such an array to the next's, unless the sequences are packed.
+  __device__ int64_t step_stride(const Layer& layer, int blocks) const {
+    return int64_t(row_step) * layer.directions * blocks * layer.hidden;
+  }
+
   __device__ int64_t in_states(const Layer& layer) const {
     return state_offset(layer, direction, sequence, unit);
   }

@@ -87,10 +87,11 @@ class StepEstimator {
   float gemm_per_billion() const {
     constexpr const char* kUnit = "SM us/1e9 products";
     if (size_ == 8) return cost_("step_gemms.double_products", 3700, kUnit);
+    if (!device_.has_tensor_cores_for(layer_.dtype, layer_.allow_tf32))
+      return cost_("step_gemms.float_products", 8500, kUnit);
     if (size_ == 2)
       return unaligned_ ? cost_("step_gemms.unaligned_half", 3200, kUnit)
                         : cost_("step_gemms.half_products", 340, kUnit);
-    if (!layer_.allow_tf32) return cost_("step_gemms.float_products", 8500, kUnit);
     return unaligned_ ? cost_("step_gemms.unaligned_tf32", 7600, kUnit)
                       : cost_("step_gemms.tf32_products", 1200, kUnit);
   }

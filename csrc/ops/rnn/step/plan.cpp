@@ -43,13 +43,14 @@ std::optional<StepKernel> plan_single_step(const Layer& layer, const DeviceLimit
   return wants_gemms ? std::nullopt : std::optional(plan.kernel);
 }
 
-bool skips_padding_backward(const Layer& layer) {
+bool skips_padding_backward(const Layer& layer, const DeviceLimits& device) {
   // One step cannot repay copies of the weights, unless many sequences meet them on tensor cores.
   const int fewest_padded_sequences = size_of(layer.dtype) == 2 ? 32 : 256;
   const bool is_whole =
       layer.hidden % size_multiple(layer.dtype) == 0 && layer.input_size % size_multiple(layer.dtype) == 0;
-  return layer.sequences.steps == 1 && (is_whole || !suits_tensor_cores(layer.dtype, layer.allow_tf32) ||
-                                        layer.sequences.batch < fewest_padded_sequences);
+  return layer.sequences.steps == 1 &&
+         (is_whole || !device.has_tensor_cores_for(layer.dtype, layer.allow_tf32) ||
+          layer.sequences.batch < fewest_padded_sequences);
 }
 
 }  // namespace paddle_ops::rnn

@@ -41,6 +41,6 @@ std::vector<StepPlan> list_plans(const Layer& layer, const DeviceLimits& device)
 std::optional<StepKernel> plan_single_step(const Layer& layer, const DeviceLimits& device, int rank);
 
 // Whether the backward pass of a layer runs stepwise on its own sizes, without padding.
-bool skips_padding_backward(const Layer& layer);
+bool skips_padding_backward(const Layer& layer, const DeviceLimits& device);
 
 }  // namespace paddle_ops::rnn

@@ -22,7 +22,7 @@ class RowGradient {
     const int64_t at = problem.reduction == Reduction::None ? row : 0;
     const Real grad = problem.widens ? static_cast<const Real*>(params.grad_loss)[at]
                                      : widen(static_cast<const In*>(params.grad_loss)[at]);
-    const Real scale = label.is_ignored(problem) ? 0 : label.is_class(problem) ? grad / divisor : NAN;
+    const Real scale = label.is_ignored(problem) ? 0 : grad / divisor;
     target_ = label.is_class(problem) ? label.target : 0, max_ = max, log_sum_ = log_sum;
     of_target_ = scale * label.target_share(problem) * label.weight(params);
     of_class_ = scale * label.class_share(problem);

@@ -1,5 +1,8 @@
 // Cross-entropy forward, which reads the logits once and writes a few numbers a row. One thread finishes each
 // row. For a mean or a sum, each block adds up its rows, and one more block adds up those, in a fixed order.
+#include <cassert>
+#include <cstdio>
+
 #include "ops/softmax/cross_entropy/label.cuh"
 #include "ops/softmax/cross_entropy/plan.h"
 #include "ops/softmax/math.cuh"
@@ -62,6 +65,18 @@ __device__ void store_loss(const ForwardParams& params, int64_t row, Real loss) 
   }
 }
 
+// Stops the run with a device-side assertion, as torch's kernel does. Bad padding is in thousands of rows,
+// so only the first thread to come here speaks.
+__device__ __noinline__ void refuse_label(long long label, long long classes, long long ignore_index) {
+  static int has_spoken = 0;
+  if (atomicExch(&has_spoken, 1) == 0) {
+    printf(
+        "paddle_ops: cross_entropy got the label %lld, but has %lld classes and an ignore_index of %lld.\n",
+        label, classes, ignore_index);
+    assert(label >= 0 && label < classes);
+  }
+}
+
 // The losses of the rows that one thread finishes.
 template <class In, class Real = Accumulator<In>>
 class Losses {
@@ -78,8 +93,11 @@ class Losses {
 
     Real loss = label.target_share(problem) * weight * (log_sum - (logit - max));
     if (problem.smoothing > 0) loss += label.class_share(problem) * (scores.gaps + scores.weights * log_sum);
-    if (!label.is_class(problem)) loss = NAN;
-    if (label.is_ignored(problem)) loss = weight = 0;
+    if (label.is_ignored(problem)) {
+      loss = weight = 0;
+    } else if (!label.is_class(problem)) {
+      refuse_label(label.target, problem.classes, problem.ignore_index);
+    }
     if (!params_.block_sums) store_loss<In>(params_, row, loss);
     sum_ += loss, weights_ += weight;
   }
