@@ -17,7 +17,7 @@ import paddle_ops as po
 from benchmarks.case import draw_size
 from benchmarks.random_cases import product_sizes
 from benchmarks.timing import Call, device_microseconds, sets_for
-from paddle_ops._extension import extension
+from paddle_ops._loading import extension
 
 Plan = dict[str, Any]
 

@@ -1,11 +1,14 @@
-"""Fast CUDA kernels for PyTorch: fc, cast, norms, recurrent layers, softmax and cross-entropy."""
+"""Fast CUDA kernels for PyTorch: recurrent layers, norms, softmax, cross-entropy, fc and cast."""
 
-from paddle_ops import _inductor, _reference_operators, debug, nn  # noqa: F401  (two register themselves)
-from paddle_ops._cast import cast
+from paddle_ops import _stored, debug, nn  # noqa: F401  (the first registers itself)
 from paddle_ops._convert import convert, revert
-from paddle_ops._extension import build as _facts
-from paddle_ops._fc import fc, gated_linear, linear
-from paddle_ops._norms import (
+from paddle_ops._interop import inductor as _inductor
+from paddle_ops._interop.override import override
+from paddle_ops._loading import build as _facts
+from paddle_ops._ops.cast import cast
+from paddle_ops._ops.cross_entropy import cross_entropy
+from paddle_ops._ops.linear import fc, gated_linear, linear
+from paddle_ops._ops.norm import (
     add_layer_norm,
     add_rms_norm,
     layer_norm,
@@ -13,9 +16,10 @@ from paddle_ops._norms import (
     layer_norm_grad,
     rms_norm,
 )
-from paddle_ops._override import override
-from paddle_ops._rnn import dynamic_gru, gru, lstm
-from paddle_ops._softmax import cross_entropy, log_softmax, softmax
+from paddle_ops._ops.recurrent import dynamic_gru, gru, lstm
+from paddle_ops._ops.softmax import log_softmax, softmax
+
+_inductor.register_when_imported()
 
 __version__: str = _facts["version"]
 

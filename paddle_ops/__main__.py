@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.utils.benchmark import Timer
 
 import paddle_ops as po
-from paddle_ops._extension import build
+from paddle_ops._loading import build
 
 # Relative to the whole result. Rounding to float16 alone gives up to 0.001.
 _LARGEST_ERROR = 0.005

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from paddle_ops._extension import extension as _extension
+from paddle_ops._loading import extension as _extension
 
 __all__ = ["Launch", "explain", "limit_capability"]
 

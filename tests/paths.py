@@ -21,7 +21,7 @@ from support import FLOATS, Oracle, outputs_and_gradients, plan_rank, randn, set
 from torch.utils._pytree import tree_leaves
 
 import paddle_ops as po
-from paddle_ops._extension import extension
+from paddle_ops._loading import extension
 
 plans = extension.plans
 SM_COUNT = 16

@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import paddle_ops as po
-from paddle_ops._extension import extension
+from paddle_ops._loading import extension
 
 GUARD_BYTES, POISON = 64, 0xFF
 FLOATS = [torch.float32, torch.float16, torch.bfloat16, torch.float64]

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 import paddle_ops as po
-from paddle_ops._extension import extension
+from paddle_ops._loading import extension
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(nested tensors|Sparse|contiguous chunk)")
 

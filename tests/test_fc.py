@@ -17,7 +17,7 @@ from support import (
 from torch.nn import functional
 
 import paddle_ops as po
-from paddle_ops._extension import extension
+from paddle_ops._loading import extension
 
 few_and_many_rows = pytest.mark.parametrize("rows", [2, 300])
 

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 import paddle_ops as po
-from paddle_ops._extension import extension
+from paddle_ops._loading import extension
 
 transformers = pytest.importorskip("transformers")
 WIDTH, SEQUENCE, IMAGE = 32, (2, 5, 32), (2, 32, 3, 5)

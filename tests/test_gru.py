@@ -22,7 +22,7 @@ from support import (
 )
 
 import paddle_ops as po
-from paddle_ops._extension import extension
+from paddle_ops._loading import extension
 
 both_cells = pytest.mark.parametrize("reset_after", [True, False], ids=["after", "before"])
 

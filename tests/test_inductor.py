@@ -18,7 +18,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import paddle_ops as po
-from paddle_ops._decompositions import DECOMPOSITIONS
+from paddle_ops._interop.inductor import decompositions as DECOMPOSITIONS
 
 
 def operators_left(fn, tensors, **options):

@@ -17,7 +17,7 @@ from packaging.requirements import Requirement
 import paddle_ops as po
 from build_support import toolchain
 from paddle_ops import _extension
-from paddle_ops._binding_cache import binding_for
+from paddle_ops._loading.cache import binding_for
 
 ROOT = Path(__file__).parent.parent
 PACKAGE = Path(po.__file__).parent

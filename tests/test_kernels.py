@@ -7,7 +7,7 @@ import torch
 from paths import cast_every_pair, each_strategy_once, every_kernel, every_strategy, launch, over
 from support import card
 
-from paddle_ops._extension import CORE, extension
+from paddle_ops._loading import CORE, extension
 
 
 @pytest.mark.gpu

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from paddle_ops._extension import extension
+from paddle_ops._loading import extension
 
 plans = extension.plans
 NO_CLUSTERS = [0] * 17

@@ -19,7 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import paddle_ops as po
 from paddle_ops import _torch_internals as internals
-from paddle_ops._extension import extension
+from paddle_ops._loading import extension
 
 ROOT = Path(__file__).parent.parent
 PYTHON_FILE, CPP_FILE = ROOT / "paddle_ops/_torch_internals.py", ROOT / "csrc/binding/torch_internals.h"

@@ -29,7 +29,7 @@ class Context {
   DeviceLimits device;
   CUstream_st* stream;
   int plan_rank = 0;  // where a planner ranks several plans, the one to run; tests walk through all
-  // For synccheck, which mixes up the mbarriers of a cluster of over eight blocks if they share SMs.
+  // Gives each block of a large cluster an SM, since synccheck mixes up their mbarriers if they share one.
   bool spreads_large_clusters = false;
 
   // Uninitialised device memory, aligned to 256 bytes, which lives as long as the context or a ScratchScope.

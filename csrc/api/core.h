@@ -16,7 +16,7 @@ namespace paddle_ops {
 constexpr int kApiVersion = 6;
 
 struct KernelFacts {
-  const char* symbol;  // of the instantiation
+  const char* symbol;  // the instantiation's mangled name
   size_t static_shared_bytes;
 };
 

@@ -25,7 +25,7 @@ struct Operands {
   Problem problem;
   const void* input;
   const int64_t* target;  // one outside the classes fails an assertion on the device
-  const void* weight;     // of each class; may be null
+  const void* weight;     // one for each class, or null
 };
 
 struct ForwardParams : Operands {

@@ -8,8 +8,8 @@
 namespace paddle_ops::fc {
 
 struct Problem {
-  Matrix input;   // [M, K]
-  Matrix weight;  // [K, N]; transposed for torch's layout
+  MatrixView input;   // [M, K]
+  MatrixView weight;  // [K, N]; transposed for torch's layout
   DType dtype;
   Activation activation;
   bool allow_tf32;
@@ -36,20 +36,20 @@ struct BackwardParams {
   bool adds_to_grad_input = false;
 };
 
-// The base is the gate, whose activated sums are multiplied by input @ up_weight + up_bias.
+// The base is the gate, whose activated output is multiplied by input @ up_weight + up_bias.
 struct GatedParams : ForwardParams {
-  Matrix up_weight;     // of the gate's sizes
-  const void* up_bias;  // may be null
-  void* up_sums;        // written if the preactivation is
+  MatrixView up_weight;  // it has the sizes of the gate's weight
+  const void* up_bias;   // may be null
+  void* up_output;       // written if the preactivation is
 };
 
-// From the gated output's gradient to those of both sums, which `backward` then takes on.
+// From the gated output's gradient to those of both pre-activations, which `backward` then takes on.
 struct GateBackwardParams {
   DType dtype;
   Activation activation;
   int64_t count;
-  const void *grad_output, *preactivation, *up_sums;
-  void *grad_preactivation, *grad_up_sums;
+  const void *grad_output, *preactivation, *up_output;
+  void *grad_preactivation, *grad_up_output;
 };
 
 void forward(Context& context, const ForwardParams& params);

@@ -5,14 +5,14 @@
 namespace paddle_ops {
 
 // A view of device memory, row-major unless `transposed`.
-struct Matrix {
+struct MatrixView {
   const void* data;
   int64_t rows, columns;
   int64_t stride;  // between rows, or between columns if transposed
   bool transposed = false;
   int64_t batch_stride = 0;
 
-  Matrix t() const { return {data, columns, rows, stride, !transposed, batch_stride}; }
+  MatrixView t() const { return {data, columns, rows, stride, !transposed, batch_stride}; }
 
   bool starts_on_packs(DType dtype) const {
     return is_aligned(data) && stride % pack_width(dtype, dtype) == 0;

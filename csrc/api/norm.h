@@ -30,8 +30,8 @@ struct ForwardParams {
   void* output;
   void *mean, *variance;  // both may be null
   const void* residual;
-  void* sum;  // of the input and the residual, all three of one type
-  // To the input's type, before the weight applies, as Llama's RMSNorm does.
+  void* sum;  // input + residual; all three have one type
+  // The normalised value is rounded to the input's type before the weight applies, as Llama's RMSNorm does.
   bool rounds_normalized;
 };
 

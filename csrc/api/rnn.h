@@ -16,6 +16,7 @@ namespace paddle_ops::rnn {
 //
 // A gate is an H-wide block of the weights and biases. It has a product with the input and one with the
 // state. A step forms one sum for each gate, in order, and then one more for each gate that is not joint.
+// Those sums are the gates' pre-activations.
 struct CellShape {
   int gates;
   int joint_gates;    // the first ones, whose two products add up to one sum
@@ -117,8 +118,8 @@ struct Layer {
   int64_t input_size;
   int hidden;
   int directions;
-  bool reverse;    // of a single direction; the second of two always is
-  bool projected;  // the input holds the gates' sums, in one direction
+  bool reverse;           // a single direction runs backward in time, as the second of two always does
+  bool takes_projection;  // the input already holds W_ih x, for one direction
   Parameters<const void*> parameters[kMaxDirections];
   const void* input;                        // [rows, input_size]
   StateArrays<const void*> initial_states;  // or all null, for zeros

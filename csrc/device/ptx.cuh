@@ -51,7 +51,8 @@ __device__ inline void prefetch_to_l2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
-// Of a power of two, in two instructions. A shift by it divides where the divisor is not a constant.
+// The logarithm of a power of two, in two instructions. A shift by it divides where the divisor is not a
+// constant.
 __device__ inline int exact_log2(int value) { return __ffs(value) - 1; }
 
 __device__ inline char* dynamic_shared() {
@@ -61,8 +62,9 @@ __device__ inline char* dynamic_shared() {
 
 __device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// The same value, from a source that the compiler cannot see through. It then keeps the value in a register,
-// where it would otherwise derive it again in every turn of a loop. For a whole warp at once.
+// Returns its argument, from a source that the compiler cannot see through. It then keeps the value in a
+// register, where it would otherwise derive it again in every turn of a loop. A whole warp must call it at
+// once.
 __device__ inline int pin(int value) { return __shfl_sync(kAllLanes, value, threadIdx.x); }
 
 // A pinned address in shared memory. Deriving one reads a special register, which takes as long as a load.
@@ -195,21 +197,21 @@ __device__ inline uint32_t peer_address(const void* shared, int rank) {
 // local, and several times cheaper than a cluster barrier.
 class Mbarrier {
  public:
-  // By one thread, with a cluster barrier before any peer stores.
+  // One thread calls this, with a cluster barrier before any peer stores.
   __device__ void init(int arrivals = 1) {
     PADDLE_OPS_SM90_ASM("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
                         "r"(arrivals) : "memory");
     PADDLE_OPS_SM90_ASM("fence.mbarrier_init.release.cluster;" :: : "memory");
   }
 
-  // By the whole block. A real loop: where the compiler predicates this, the sanitizer sees every thread
-  // write.
+  // The whole block calls this. It is a real loop: where the compiler predicates this, the sanitizer sees
+  // every thread write.
   __device__ static void init_all(Mbarrier* mbarriers, int count, int arrivals = 1) {
 #pragma unroll 1
     for (int i = threadIdx.x; i < count; i += blockDim.x) mbarriers[i].init(arrivals);
   }
 
-  // By one thread, once a phase, before or after its bytes come. It counts as an arrival.
+  // One thread calls this once a phase, before or after its bytes come. It counts as an arrival.
   __device__ void expect_bytes(int bytes) {
     PADDLE_OPS_SM90_ASM("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
                         "r"(bytes) : "memory");
@@ -251,7 +253,7 @@ class Mbarrier {
   // -1 counts as ended, so a loop may wait for `round - 1` in its first round too.
   __device__ void wait(unsigned phase) { PADDLE_OPS_AWAIT_PHASE("cta", phase); }
 
-  // The same for what `store_async` delivers, which other blocks released at cluster scope. This empties the
+  // Waits for what `store_async` delivers, which other blocks released at cluster scope. This empties the
   // L1 cache, at 2% of a GRU step. A fence on shared memory alone would wait for all `copy_async`s, at 20%.
   __device__ void wait_for_cluster(unsigned phase) { PADDLE_OPS_AWAIT_PHASE("cluster", phase); }
 

@@ -20,7 +20,7 @@ class TilePipeline {
   static constexpr int kDepth = kBoxRowBytes / sizeof(T), kConsumers = kGroups * kWarpgroupThreads;
   using Sums = float[kBoxes * kBoxRows / 8][4];
 
-  // By every thread of the block, with at most kMaxPipelineStages stages.
+  // Every thread of the block constructs this, with at most kMaxPipelineStages stages.
   __device__ explicit TilePipeline(int stages)
       : memory_(uniform_shared(dynamic_shared() + -shared_address(dynamic_shared()) % kSwizzleBytes)),
         mbarriers_(uniform_shared(mbarriers())),

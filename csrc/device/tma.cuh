@@ -16,10 +16,10 @@ struct BoxedArray {
   int64_t batches = 1, batch_stride = 0;
 };
 
-// For swizzled boxes of `box_rows` by kBoxRowBytes. float32 is rounded to TF32 on the way.
+// A tensor map for swizzled boxes of `box_rows` by kBoxRowBytes. float32 is rounded to TF32 on the way.
 CUtensorMap make_tensor_map(const BoxedArray& array, DType dtype, int box_rows = kBoxRows);
 
-// The same value in a whole warp, in a way that lets the compiler use the uniform registers, which TMA and
+// Gives a whole warp one value, in a way that lets the compiler use the uniform registers, which TMA and
 // wgmma instructions read. Moving their operands there at each step made the step 500 cycles long.
 __device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
@@ -47,7 +47,7 @@ struct Box {
         "l"(map), "r"(shared_address(&mbarrier)), "r"(column), "r"(row), "r"(batch) : "memory");
   }
 
-  // As `prefetch_to_l2`.
+  // This may come before `await_previous_kernel`, as `prefetch_to_l2` may.
   __device__ void prefetch() const {
     PADDLE_OPS_SM90A_ASM("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(map),
                          "r"(column), "r"(row), "r"(batch));

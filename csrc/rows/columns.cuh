@@ -32,7 +32,7 @@ class ColumnSlice {
 
   const ColumnPlan& plan;
   int x, y;         // across and along, in the block
-  int tile, index;  // of the block, over the columns and over the axis
+  int tile, index;  // the block's place over the columns, and over the axis
   int64_t column;   // the thread's first, of outer * inner
 
   __device__ explicit ColumnSlice(const ColumnPlan& plan)
@@ -177,8 +177,8 @@ __device__ void merge_along(std::array<Summary, kWidth>& own, const Slice& slice
   for (int e = 0; e < kWidth; ++e) own[e] = staged[e * blockDim.x + slice.x];
 }
 
-// For a Pass's kRegisters, which are the fewest that it needs not to spill. The compiler fills whatever it
-// may, but an SM's loads flow only if several blocks are at different stages.
+// The launch bound for a Pass's kRegisters, which are the fewest that it needs not to spill. The compiler
+// fills whatever it may, but an SM's loads flow only if several blocks are at different stages.
 template <class T>
 constexpr int registers_by_size(int of_two_bytes, int of_four_bytes) {
   return sizeof(T) == 2 ? of_two_bytes : sizeof(T) == 4 ? of_four_bytes : 128;

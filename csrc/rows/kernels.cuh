@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   do {
     // Pinned, or the compiler would keep every part's addresses from row to row, and spill.
     const Slice slice(plan, rows_before, kWalks ? pin(threadIdx.x) : threadIdx.x);
-    // Of two inputs, the first is what the kernel before has just left in L2.
+    // The first of two inputs is what the kernel before has just left in L2.
     if (!kWalks && blockIdx.x < plan.first_wave) slice.prefetch(Pass::inputs(params).back());
     if (rows_before == 0) await_previous_kernel();
     if (kWalks && !slice.exists()) return;

@@ -40,7 +40,7 @@ int64_t lanes_for(int64_t slice_packs, int packs) {
   return lanes <= kWarpSize ? next_power_of_two(lanes) : round_up(lanes, kWarpSize);
 }
 
-// Of a few choices of packs a thread, the one that leaves the fewest empty. A larger one wins with up to
+// The count of packs a thread that leaves the fewest empty, among a few. A larger one wins with up to
 // `slack` times the room.
 int tightest_packs(int64_t row_packs, int fewest, int most, int step, int min_lanes, float slack = 1) {
   const auto room = [&](int packs) {

@@ -40,7 +40,7 @@ struct RowPlan {
   int slices;
   int slice_packs, last_slice_packs;
   int rows_per_block;  // at once
-  int tile_rows;       // of a block in all, under RowStrategy::Tile
+  int tile_rows;       // all the rows that a block takes, under RowStrategy::Tile
   LaunchShape shape;
   Divisor by_slices, by_lanes, by_inner;
   // The blocks that fill the card once. They may start while the kernel before still runs, and then ask L2
@@ -55,9 +55,9 @@ struct RowPlan {
 // What one pass of an op needs for an element.
 struct RowLoad {
   int values_per_pack;     // that a thread keeps in registers
-  int element_bytes;       // of all its tensors together
-  int row_bytes = 0;       // of the statistics that a tile holds for a row
-  int staged_tensors = 0;  // that a persistent team reads
+  int element_bytes;       // one element of each of its tensors, together
+  int row_bytes = 0;       // the statistics that a tile holds for a row
+  int staged_tensors = 0;  // how many tensors a persistent team reads
 };
 
 // A thread keeps at most 32 values, so that it needs 64 registers and an SM holds 1,024 threads. With 64
@@ -66,7 +66,7 @@ constexpr int kMaxRowThreads = 1024;
 constexpr int max_row_packs(int values_per_pack) { return std::min(8, 32 / values_per_pack); }
 
 constexpr int kTileThreads = 128;
-constexpr int kTileValueStep = 4, kMaxTileValues = 12;  // of a thread
+constexpr int kTileValueStep = 4, kMaxTileValues = 12;  // the values that a thread holds
 
 // Whether the planners below can take these rows well. If not, they are the columns of column_plan.h.
 bool suits_rows(const RowShape& matrix, const RowLoad& load, const DeviceLimits& device);
@@ -74,7 +74,7 @@ bool suits_rows(const RowShape& matrix, const RowLoad& load, const DeviceLimits&
 // A team for every row, or for every few.
 RowPlan plan_rows(const RowShape& matrix, const RowLoad& load, const DeviceLimits& device);
 
-// For a pass that holds no row, and so has no use for clusters or tiles: see streams.cuh.
+// The plan of a pass that holds no row, and so has no use for clusters or tiles: see streams.cuh.
 struct StreamPlan {
   RowPlan rows;  // its shape has a block for every slice
   int splits;    // blocks that share a row's slices, if the pass reduces

@@ -29,7 +29,7 @@ class RowSlice {
   using Parts = std::array<Pack<T, kWidth>, kParts>;
 
   int64_t row;
-  int index;  // of this slice in its row
+  int index;  // this slice's place in its row
   int row_in_block, lane;
 
   // The grid's first team starts after `rows_before` rows.
@@ -87,7 +87,8 @@ class RowSlice {
     }
   }
 
-  // Of `term(part, element)` over the same. Each part is folded first, so that the parts go side by side.
+  // Folds `term(part, element)` over the thread's elements. Each part is folded first, so that the parts go
+  // side by side.
   template <class Term, class Operation>
   __device__ static auto reduce(Term term, Operation operation) {
     decltype(term(0, 0)) total, of_part;
@@ -135,7 +136,7 @@ class RowSlice {
     return parts;
   }
 
-  // The same, for a plan whose matrix may be misaligned. L1 gathers the elements' sectors.
+  // Loads the slice under a plan whose matrix may be misaligned. L1 gathers the elements' sectors.
   template <class T>
   __device__ Parts<T> load_at_any_address(const T* tensor, Accumulator<T> fill) const {
     if constexpr (kRagged) {
@@ -226,7 +227,7 @@ class RowSlice {
   }
 
   const RowPlan& plan_;
-  int64_t column_, offset_;  // of the thread's first pack, in its row and in a tensor
+  int64_t column_, offset_;  // where the thread's first pack lies, in its row and in a tensor
   int packs_;
   int edge_sizes_[kEdges] = {};
 };

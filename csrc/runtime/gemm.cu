@@ -37,7 +37,7 @@ struct Allowance {
 
 // Its heuristic is not better for having more to choose from. These limits come from 700 random products on
 // an H100.
-Allowance allowance_for(const Matrix& a, const Matrix& b, bool in_packs, const GemmOptions& options,
+Allowance allowance_for(const MatrixView& a, const MatrixView& b, bool in_packs, const GemmOptions& options,
                         const DeviceLimits& device) {
   constexpr size_t kLittle = 1 << 20, kPlenty = 32 << 20;
   // Below this depth it splits to no purpose: 10592 x 2 x 136 takes 44 us instead of 5.
@@ -61,7 +61,7 @@ Allowance allowance_for(const Matrix& a, const Matrix& b, bool in_packs, const G
                                                       : CUBLASLT_REDUCTION_SCHEME_MASK};
 }
 
-uint32_t alignment(const Matrix& matrix, DType type) {
+uint32_t alignment(const MatrixView& matrix, DType type) {
   constexpr uintptr_t kMostUseful = 256;
   const uintptr_t bits =
       reinterpret_cast<uintptr_t>(matrix.data) | matrix.batch_stride * size_of(type) | kMostUseful;
@@ -69,8 +69,8 @@ uint32_t alignment(const Matrix& matrix, DType type) {
 }
 
 // cuBLAS is column-major, so it sees every row-major matrix transposed.
-void describe(cublasLtMatrixLayoutOpaque_t& layout, const Matrix& matrix, DType type, int batches) {
-  const Matrix stored = matrix.transposed ? matrix.t() : matrix;
+void describe(cublasLtMatrixLayoutOpaque_t& layout, const MatrixView& matrix, DType type, int batches) {
+  const MatrixView stored = matrix.transposed ? matrix.t() : matrix;
   check(cublasLtMatrixLayoutInit(&layout, cuda_type(type), stored.columns, stored.rows, stored.stride));
   if (batches == 1) return;
   check(cublasLtMatrixLayoutSetAttribute(&layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, &batches,
@@ -79,7 +79,7 @@ void describe(cublasLtMatrixLayoutOpaque_t& layout, const Matrix& matrix, DType 
                                          &matrix.batch_stride, sizeof matrix.batch_stride));
 }
 
-void zero(Context& context, const Matrix& result, const GemmOptions& options) {
+void zero(Context& context, const MatrixView& result, const GemmOptions& options) {
   const DType type = options.wide_result ? accumulator_of(options.dtype) : options.dtype;
   for (int batch = 0; batch < options.batches && !options.accumulate; ++batch) {
     void* first = advance(const_cast<void*>(result.data), type, batch * result.batch_stride);
@@ -97,7 +97,7 @@ struct Gemm::Call {
   cublasLtHandle_t handle;
   GemmOptions options;
   const void *first, *second;
-  Matrix result;
+  MatrixView result;
   cublasLtMatmulDescOpaque_t operation;
   cublasLtMatrixLayoutOpaque_t first_layout, second_layout, addend_layout, result_layout;
   bool bias_is_addend;
@@ -105,7 +105,7 @@ struct Gemm::Call {
   void* workspace;
 };
 
-Gemm::Gemm(Context& context, const Matrix& a, const Matrix& b, const Matrix& result,
+Gemm::Gemm(Context& context, const MatrixView& a, const MatrixView& b, const MatrixView& result,
            const GemmOptions& options)
     : call_(new Call{context, context.blas(), options, b.data, a.data, result}) {
   Call& call = *call_;
@@ -118,12 +118,13 @@ Gemm::Gemm(Context& context, const Matrix& a, const Matrix& b, const Matrix& res
   // So there the bias is the matrix that the product is added to, with no distance between its rows.
   // A shorter sum than this keeps the epilogue, as in torch: 38944 x 5 x 70 would take 27 us instead of 9.
   constexpr int64_t kShortestWithAddend = 16;
-  const auto packed = [&](const Matrix& matrix) { return matrix.moves_in_packs(options.dtype); };
-  const bool in_packs = packed(a) && packed(b) && packed(result);
+  const auto moves_in_packs = [&](const MatrixView& matrix) { return matrix.moves_in_packs(options.dtype); };
+  const bool in_packs = moves_in_packs(a) && moves_in_packs(b) && moves_in_packs(result);
   call.bias_is_addend =
       options.bias && size_of(options.dtype) == 2 && !in_packs && a.columns >= kShortestWithAddend;
   const bool has_epilogue = options.bias && !call.bias_is_addend;
-  const Matrix addend = call.bias_is_addend ? Matrix{options.bias, result.rows, result.columns, 0} : result;
+  const MatrixView addend =
+      call.bias_is_addend ? MatrixView{options.bias, result.rows, result.columns, 0} : result;
   describe(call.addend_layout, addend, result_type, options.batches);
 
   check(cublasLtMatmulDescInit(&call.operation, compute_type(options),
@@ -209,7 +210,7 @@ void Gemm::run() const {
   call.context.launched("cublas_gemm", nullptr, {});
 }
 
-void multiply(Context& context, const Matrix& a, const Matrix& b, const Matrix& result,
+void multiply(Context& context, const MatrixView& a, const MatrixView& b, const MatrixView& result,
               const GemmOptions& options) {
   if (result.rows == 0 || result.columns == 0) return;
   const ScratchScope workspace(context);

@@ -22,7 +22,8 @@ struct GemmOptions {
 // result = a @ b, for a row-major result and a.columns > 0. The kernel is chosen once, and can run often.
 class Gemm {
  public:
-  Gemm(Context& context, const Matrix& a, const Matrix& b, const Matrix& result, const GemmOptions& options);
+  Gemm(Context& context, const MatrixView& a, const MatrixView& b, const MatrixView& result,
+       const GemmOptions& options);
   ~Gemm();
 
   // False if cuBLASLt has no kernel for these operands.
@@ -35,7 +36,7 @@ class Gemm {
 };
 
 // result = a @ b, for any sizes.
-void multiply(Context& context, const Matrix& a, const Matrix& b, const Matrix& result,
+void multiply(Context& context, const MatrixView& a, const MatrixView& b, const MatrixView& result,
               const GemmOptions& options);
 
 }  // namespace paddle_ops

@@ -1,4 +1,4 @@
-// For planners that list many plans, each with an estimate of its `microseconds`.
+// The choice among plans, for planners that list many plans, each with an estimate of its `microseconds`.
 #pragma once
 
 #include <algorithm>

@@ -3,16 +3,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paddle_ops._fc import linear
-from paddle_ops._torch_internals import weight_and_bias
-from paddle_ops.nn._activation import LINEAR_ACTIVATIONS, check_activation
+from paddle_ops._interop.internals import is_bare, weight_and_bias
+from paddle_ops._interop.patched import watch
+from paddle_ops._interop.routing import route
+from paddle_ops._ops.activation import ACTIVATIONS, activate, check_activation
+from paddle_ops.nn._base import CONVERTED, Ours
+
+_is_patched = watch("nn.Linear.forward", "nn.functional.linear")
 
 
-class Linear(torch.nn.Linear):
+class Linear(Ours, torch.nn.Linear):
     """`torch.nn.Linear`, with any activation of `paddle_ops.linear` fused in."""
-
-    __constants__ = [*torch.nn.Linear.__constants__, "activation"]  # noqa: RUF012  (for TorchScript)
-    activation: str | None = None
 
     def __init__(
         self,
@@ -24,14 +25,26 @@ class Linear(torch.nn.Linear):
         activation: str | None = None,
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
-        if activation is not None:
-            self.activation = check_activation("activation", activation, LINEAR_ACTIVATIONS)
+        self.activation = None if activation is None else check_activation("activation", activation, ACTIVATIONS)
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():
-            weight, bias = weight_and_bias(self, Linear)
-            return linear(input, weight, bias, self.activation)
-        return linear(input, self.weight, self.bias, self.activation)
+        if _is_patched():
+            return activate(super().forward(input), activation_of(self))
+        weight, bias = weight_and_bias(self, Linear)
+        return route(input, weight, bias).linear(input, weight, bias, activation_of(self))
 
     def extra_repr(self) -> str:
-        return super().extra_repr() + (f", activation={self.activation!r}" if self.activation else "")
+        return super().extra_repr() + (f", activation={self.activation!r}" if activation_of(self) else "")
+
+
+_FORWARD = Linear.forward
+
+
+def activation_of(linear: torch.nn.Module) -> str | None:
+    attributes = linear.__dict__
+    return None if CONVERTED in attributes else attributes.get("activation")
+
+
+def is_plain_linear(module: torch.nn.Module) -> bool:
+    """Whether a call of the module is just `paddle_ops.linear` without an activation, but for global hooks."""
+    return type(module).forward is _FORWARD and is_bare(module) and not activation_of(module) and not _is_patched()

@@ -1,22 +1,34 @@
 import torch
 from torch import Tensor
 
-from paddle_ops._norms import layer_norm, rms_norm
-from paddle_ops._torch_internals import weight_and_bias
+from paddle_ops._interop.internals import weight_and_bias
+from paddle_ops._interop.patched import watch
+from paddle_ops._ops.norm import layer_norm, rms_norm
+from paddle_ops.nn._base import CONVERTED, Ours
+
+_is_layer_norm_patched = watch("nn.LayerNorm.forward", "nn.functional.layer_norm", "layer_norm")
+_is_rms_norm_patched = watch("nn.RMSNorm.forward", "nn.functional.rms_norm", "rms_norm")
 
 
-class LayerNorm(torch.nn.LayerNorm):
+class LayerNorm(Ours, torch.nn.LayerNorm):
     """`torch.nn.LayerNorm` on `paddle_ops.layer_norm`."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():
-            weight, bias = weight_and_bias(self, LayerNorm)
-            return layer_norm(input, self.normalized_shape, weight, bias, self.eps)
-        return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+        if _is_layer_norm_patched():
+            return super().forward(input)
+        weight, bias = weight_and_bias(self, LayerNorm)
+        return layer_norm(input, self.normalized_shape, weight, bias, self.eps)
 
 
-class RMSNorm(torch.nn.RMSNorm):
+class RMSNorm(Ours, torch.nn.RMSNorm):
     """`torch.nn.RMSNorm` on `paddle_ops.rms_norm`."""
 
     def forward(self, x: Tensor) -> Tensor:
+        # torch gives a channels-last input a channels-last result, and ours is contiguous.
+        if _is_rms_norm_patched() or (CONVERTED in self.__dict__ and _may_be_channels_last(x)):
+            return super().forward(x)
         return rms_norm(x, self.normalized_shape, self.weight, self.eps)
+
+
+def _may_be_channels_last(x: object) -> bool:
+    return isinstance(x, Tensor) and x.ndim > 3 and not x.is_contiguous() and not x.is_nested and x.stride(1) <= x.stride(-1)

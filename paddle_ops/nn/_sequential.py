@@ -1,75 +1,61 @@
-"""Where `convert` fuses. Pickles name the class here, so it must not move."""
+"""The class that `convert` gives a Sequential in which it fuses. Pickles name it, so it must not move."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch import Tensor
 from torch.nn import Module
 
-from paddle_ops import _fc
-from paddle_ops._routing import kernels
-from paddle_ops._torch_internals import children_of, has_global_hooks, has_hooks, is_wrapped, weight_and_bias
-from paddle_ops.nn._linear import Linear
+from paddle_ops._interop.internals import has_global_hooks, is_bare, registered, weight_and_bias
+from paddle_ops._interop.patched import watch
+from paddle_ops._interop.routing import route_to_kernels
+from paddle_ops._ops.linear import linear
+from paddle_ops.nn._base import ORIGINALS, Ours
+from paddle_ops.nn._linear import Linear, is_plain_linear
 
-ACTIVATIONS: dict[type[Module], str] = {
-    torch.nn.ReLU: "relu",
-    torch.nn.GELU: "gelu",
-    torch.nn.SiLU: "silu",
-    torch.nn.Sigmoid: "sigmoid",
-    torch.nn.Tanh: "tanh",
+# Each activation module, with the test of whether its code has been replaced.
+ACTIVATION_MODULES: dict[type[Module], Callable[[], bool]] = {
+    torch.nn.ReLU: watch("nn.ReLU.forward", "nn.functional.relu", "relu", "relu_"),
+    torch.nn.GELU: watch("nn.GELU.forward", "nn.functional.gelu"),
+    torch.nn.SiLU: watch("nn.SiLU.forward", "nn.functional.silu"),
+    torch.nn.Sigmoid: watch("nn.Sigmoid.forward", "sigmoid"),
+    torch.nn.Tanh: watch("nn.Tanh.forward", "tanh"),
 }
-_FORWARDS = {kind: kind.forward for kind in ACTIVATIONS}
-_LINEAR_FORWARD = Linear.forward
+_is_patched = watch("nn.Sequential.forward", "nn.Sequential.__iter__")
+
+# The attribute that names the Linears which `convert` found before an activation. A slice has none.
+FUSED_LINEARS = "_fused_linears"
 
 
-class Sequential(torch.nn.Sequential):
+class Sequential(Ours, torch.nn.Sequential):
     """Runs a Linear and the activation after it as one kernel, whenever nobody could tell.
 
     Both stay what they were, so each call looks again: either may have been hooked, wrapped or replaced.
     """
 
-    # The names of those that `convert` found before an activation. A slice starts with none.
-    _fused_linears: list[str] = []  # noqa: RUF012
-
-    def forward(self, input: Tensor) -> Tensor:
-        if torch.jit.is_scripting():
-            for module in self:
-                input = module(input)
-            return input
-        else:  # TorchScript compiles only one of the branches
-            return _run(self, input)
-
-
-def _run(sequence: Sequential, input: Tensor) -> Tensor:
-    children = children_of(sequence)
-    names, modules, index = list(children), list(children.values()), 0
-    while index < len(modules):
-        module, fused = modules[index], None
-        if names[index] in sequence._fused_linears and index + 1 < len(modules):
-            fused = _run_fused(module, modules[index + 1], input)
-        input, index = (module(input), index + 1) if fused is None else (fused, index + 2)
-    return input
+    def forward(self, input: Any) -> Any:
+        if _is_patched():
+            return super().forward(input)
+        children, fused = registered(self, "modules"), self.__dict__.get(FUSED_LINEARS, ())
+        names, modules, index = list(children), list(children.values()), 0
+        while index < len(modules):
+            module = modules[index]
+            name = names[index] in fused and index + 1 < len(modules) and fusable_activation(module, modules[index + 1])
+            if name and not has_global_hooks() and route_to_kernels(input):
+                input, index = linear(input, *weight_and_bias(module, Linear), name), index + 2
+            else:
+                input, index = module(input), index + 1
+        return input
 
 
-def _run_fused(linear: Module | None, activation: Module | None, input: Tensor) -> Tensor | None:
-    if not isinstance(linear, Linear) or activation is None or reason_not_to_fuse(linear, activation):
+ORIGINALS[Sequential] = torch.nn.Sequential
+
+
+def fusable_activation(first: Module | None, second: Any) -> str | None:
+    """The activation's name, if the two are a plain Linear and an activation that nobody has hooked or wrapped."""
+    is_patched = ACTIVATION_MODULES.get(type(second))
+    if first is None or is_patched is None or is_patched() or not is_bare(second) or not is_plain_linear(first):
         return None
-    if has_global_hooks() or kernels(input) is None:
-        return None
-    is_approximate = type(activation) is torch.nn.GELU and activation.approximate == "tanh"
-    name = "gelu_tanh" if is_approximate else ACTIVATIONS[type(activation)]
-    return _fc.linear(input, *weight_and_bias(linear, Linear), name)
-
-
-def is_plain_linear(module: Module) -> bool:
-    """Whether, but for hooks, a call is just `paddle_ops.linear` without an activation."""
-    return type(module).forward is _LINEAR_FORWARD and module.activation is None and not is_wrapped(module)
-
-
-def reason_not_to_fuse(linear: Linear, activation: Module) -> str | None:
-    kind = type(activation)
-    if kind not in ACTIVATIONS or linear.activation is not None:
-        return "they are not a plain Linear and an activation"
-    if has_hooks(linear) or has_hooks(activation):
-        return "one of them has a hook"
-    if not is_plain_linear(linear) or kind.forward is not _FORWARDS[kind] or is_wrapped(activation):
-        return "one of them has its own forward"
-    return None
+    if type(second) is torch.nn.GELU:
+        return {"none": "gelu", "tanh": "gelu_tanh"}.get(second.approximate)
+    return type(second).__name__.lower()

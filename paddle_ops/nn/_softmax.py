@@ -1,9 +1,14 @@
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from paddle_ops._routing import operators
-from paddle_ops._softmax import cross_entropy
+from paddle_ops._interop.patched import watch
+from paddle_ops._interop.routing import formulas, route
+from paddle_ops._ops.cross_entropy import cross_entropy
+from paddle_ops.nn._base import Ours
+
+_is_softmax_patched = watch("nn.Softmax.forward", "nn.functional.softmax", "Tensor.softmax")
+_is_log_softmax_patched = watch("nn.LogSoftmax.forward", "nn.functional.log_softmax", "Tensor.log_softmax")
+_is_loss_patched = watch("nn.CrossEntropyLoss.forward", "nn.functional.cross_entropy")
 
 
 def _axis(dim: int | None, input: Tensor) -> int:
@@ -12,32 +17,32 @@ def _axis(dim: int | None, input: Tensor) -> int:
     return 0 if input.dim() in (0, 1, 3) else 1  # what torch's modules choose when given none
 
 
-class Softmax(torch.nn.Softmax):
+class Softmax(Ours, torch.nn.Softmax):
     """`torch.nn.Softmax` on `paddle_ops.softmax`."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():
-            ours = operators(input)
-            if ours is not None:
-                return ours.softmax(input, _axis(self.dim, input), None)
-        return functional.softmax(input, self.dim, _stacklevel=5)
+        operators = route(input)
+        if operators is formulas or _is_softmax_patched():
+            return super().forward(input)
+        return operators.softmax(input, _axis(self.dim, input), None)
 
 
-class LogSoftmax(torch.nn.LogSoftmax):
+class LogSoftmax(Ours, torch.nn.LogSoftmax):
     """`torch.nn.LogSoftmax` on `paddle_ops.log_softmax`."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():
-            ours = operators(input)
-            if ours is not None:
-                return ours.log_softmax(input, _axis(self.dim, input), None)
-        return functional.log_softmax(input, self.dim, _stacklevel=5)
+        operators = route(input)
+        if operators is formulas or _is_log_softmax_patched():
+            return super().forward(input)
+        return operators.log_softmax(input, _axis(self.dim, input), None)
 
 
-class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
+class CrossEntropyLoss(Ours, torch.nn.CrossEntropyLoss):
     """`torch.nn.CrossEntropyLoss` on `paddle_ops.cross_entropy`."""
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        if _is_loss_patched():
+            return super().forward(input, target)
         return cross_entropy(
             input,
             target,

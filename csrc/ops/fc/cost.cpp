@@ -169,7 +169,7 @@ class Estimator {
 
   // TMA takes longer over rows that straddle sectors or lines, and over a box that is partly outside its
   // array.
-  float box(const Matrix& matrix) const {
+  float box(const MatrixView& matrix) const {
     constexpr int kSectorBytes = 32, kLineBytes = 128;
     const int64_t length = (matrix.transposed ? matrix.rows : matrix.columns) * size_,
                   stride = matrix.stride * size_;

@@ -10,7 +10,8 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kInFlight = 2;
 
-// Of a flat array of T. A Step has `load<width>(at)`, which reads, and `store(at, loaded)`.
+// An elementwise pass over a flat array of T. A Step has `load<width>(at)`, which reads, and `store(at,
+// loaded)`.
 template <class T, class Step, int kWidth = kPackWidth<T>>
 __global__ void __launch_bounds__(kThreads) elementwise(Step step, int64_t count) {
   const int64_t first = (int64_t(blockIdx.x) * kThreads * kInFlight + threadIdx.x) * kWidth;
@@ -85,7 +86,7 @@ struct GateGradient {
 
   template <int kWidth>
   __device__ auto load(int64_t at) const {
-    return load_each<T, kWidth>(at, params.grad_output, params.preactivation, params.up_sums);
+    return load_each<T, kWidth>(at, params.grad_output, params.preactivation, params.up_output);
   }
 
   template <int kWidth>
@@ -97,7 +98,7 @@ struct GateGradient {
       grad_gate[e] *= grad[e], grad_up[e] *= grad[e];
       if (slope_needs_input(params.activation)) saved[e] = sums[e];
     }
-    store_values(static_cast<T*>(params.grad_up_sums) + at, grad_up);
+    store_values(static_cast<T*>(params.grad_up_output) + at, grad_up);
     store_values(static_cast<T*>(params.grad_preactivation) + at,
                  through_activation(params.activation, grad_gate, saved));
   }

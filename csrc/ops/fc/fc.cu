@@ -9,9 +9,9 @@ namespace {
 
 // result = a @ b + bias, for a contiguous result. cuBLASLt could apply relu too, but some of its kernels turn
 // NaN into 0. With `accumulate`, what the result holds takes the place of a bias.
-void multiply_and_add(Context& context, const Problem& problem, const Matrix& a, const Matrix& b,
+void multiply_and_add(Context& context, const Problem& problem, const MatrixView& a, const MatrixView& b,
                       const void* bias, void* result, bool accumulate) {
-  const Matrix sums{result, a.rows, b.columns, b.columns};
+  const MatrixView sums{result, a.rows, b.columns, b.columns};
   GemmOptions options{.dtype = problem.dtype, .allow_tf32 = problem.allow_tf32, .accumulate = accumulate};
   if (bias && a.columns > 0) {
     const Gemm gemm(context, a, b, sums,
@@ -27,8 +27,8 @@ void multiply_and_add(Context& context, const Problem& problem, const Matrix& a,
   multiply(context, a, b, sums, options);
 }
 
-// The same, on copies padded with zeros where that pays.
-void multiply_padded(Context& context, const Problem& problem, const Matrix& a, const Matrix& b,
+// Multiplies copies that are padded with zeros where that pays.
+void multiply_padded(Context& context, const Problem& problem, const MatrixView& a, const MatrixView& b,
                      const void* bias, void* result, bool accumulate = false) {
   const auto padding = plan_padding(a, b, problem.dtype, problem.allow_tf32, context.device);
   if (!padding || (accumulate && padding->copies_result))
@@ -36,7 +36,7 @@ void multiply_padded(Context& context, const Problem& problem, const Matrix& a, 
   const int64_t m = padding->rows, k = padding->depth, n = padding->columns;
   const ScratchScope scope(context);
   Repacker before(context, problem.dtype), after(context, problem.dtype);
-  const Matrix padded_a = before.padded(a, m, k), padded_b = before.padded(b, k, n);
+  const MatrixView padded_a = before.padded(a, m, k), padded_b = before.padded(b, k, n);
   bias = before.resized(bias, {1, 1, b.columns}, {1, 1, n});
   result = after.staged_for(result, {1, m, n}, {1, a.rows, b.columns});
   before.run();
@@ -46,7 +46,7 @@ void multiply_padded(Context& context, const Problem& problem, const Matrix& a, 
 
 ForwardParams with_aligned_operands(Context& context, ForwardParams params) {
   Repacker repacker(context, params.problem.dtype);
-  for (Matrix* matrix : {&params.problem.input, &params.problem.weight})
+  for (MatrixView* matrix : {&params.problem.input, &params.problem.weight})
     *matrix = repacker.padded(*matrix, matrix->rows, matrix->columns);
   repacker.run();
   return params;
@@ -76,19 +76,19 @@ void gated_forward(Context& context, const GatedParams& params) {
     return run_gated_skinny(context, params, *plan);
   Problem problem = params.problem;
   problem.activation = Activation::Identity;
-  void* up_sums = params.up_sums
-                      ? params.up_sums
-                      : context.scratch(problem.rows() * problem.columns() * size_of(problem.dtype));
+  void* up_output = params.up_output
+                        ? params.up_output
+                        : context.scratch(problem.rows() * problem.columns() * size_of(problem.dtype));
   forward(context, {problem, params.bias, params.preactivation ? params.preactivation : params.output});
   problem.weight = params.up_weight;
-  forward(context, {problem, params.up_bias, up_sums});
-  run_epilogue(context, params, up_sums);
+  forward(context, {problem, params.up_bias, up_output});
+  run_epilogue(context, params, up_output);
 }
 
 void backward(Context& context, const BackwardParams& params) {
   const Problem& problem = params.problem;
   const int64_t m = problem.rows(), n = problem.columns();
-  Matrix grad_sums{params.grad_output, m, n, n};
+  MatrixView grad_sums{params.grad_output, m, n, n};
   if (n > 0 && problem.activation != Activation::Identity) {
     void* buffer = context.scratch(m * n * size_of(problem.dtype));
     run_epilogue_backward(context, params, buffer);

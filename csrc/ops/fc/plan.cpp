@@ -15,7 +15,8 @@ constexpr int kMostPrefetchedBytesPerSm = 64 << 10;
 constexpr int kFewestStages = 4;
 // Near ties go to our kernels, whose times scatter less about their estimates.
 constexpr float kGemmHandicap = 1.03;
-// Of one warp in float32. A chain of 1,250 steps rounds more than twice as much as cuBLAS does for one row.
+// The most steps that one warp adds up in float32. A chain of 1,250 steps rounds more than twice as much as
+// cuBLAS does for one row.
 constexpr int kMostFloatSteps = 512;
 
 class Planner {
@@ -181,7 +182,7 @@ class Planner {
 
 DotOperands::DotOperands(const Problem& problem) : tall(problem.weight.t()), vector(problem.input) {
   if (problem.rows() > 1) std::swap(tall, vector);
-  for (Matrix* matrix : {&tall, &vector}) {
+  for (MatrixView* matrix : {&tall, &vector}) {
     // The layout of a single row is only how far apart its elements are.
     if (matrix->rows == 1 && (!matrix->transposed || matrix->stride == 1))
       *matrix = {matrix->data, 1, matrix->columns, 0};
@@ -206,7 +207,7 @@ std::optional<Plan> plan_gated(const GatedParams& params, const DeviceLimits& de
   // Each further 16 rows would read both weights again.
   constexpr int kMostRows = 2 * kSkinnyTileRows;
   Problem both = params.problem;
-  const auto suits = [&](const Matrix& weight) {
+  const auto suits = [&](const MatrixView& weight) {
     return weight.transposed && weight.stride == both.weight.stride && weight.starts_on_packs(both.dtype);
   };
   if (both.rows() > kMostRows || !suits(both.weight) || !suits(params.up_weight)) return std::nullopt;
@@ -222,7 +223,7 @@ std::optional<Plan> plan_gated(const GatedParams& params, const DeviceLimits& de
                     });
 }
 
-std::optional<Padding> plan_padding(const Matrix& a, const Matrix& b, DType dtype, bool allow_tf32,
+std::optional<Padding> plan_padding(const MatrixView& a, const MatrixView& b, DType dtype, bool allow_tf32,
                                     const DeviceLimits& device) {
   // The two copies take 4 us. At 256 x 1023 x 1001 they halve cuBLAS's 22.
   constexpr double kFewestProducts = 1 << 27;

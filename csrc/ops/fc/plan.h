@@ -34,8 +34,8 @@ struct Plan {
   int lanes;        // Dots: threads to a sum
   int stages;       // wgmma: of the pipeline
   int inbox_at;     // in shared memory, where the sums of a split arrive
-  int owned_rows;   // of a tile, by each block of a split
-  bool prefetches;  // its first weights to L2, while the kernel before still runs
+  int owned_rows;   // the rows of a tile that each block of a split finishes
+  bool prefetches;  // a block fetches its first weights to L2 while the kernel before still runs
   Divisor by_splits, by_row_tiles, by_owned_rows;
   Divisor by_column_tiles, by_last_band;  // PersistentTiles
   LaunchShape shape;
@@ -49,8 +49,8 @@ constexpr int dot_loads(int width) { return width > 1 ? 4 : 8; }
 
 // Both [count, K]: the matrix that is read once, and the vector that each of its rows meets.
 struct DotOperands {
-  Matrix tall, vector;
-  int width;  // of a load
+  MatrixView tall, vector;
+  int width;  // the elements in one load
 
   explicit DotOperands(const Problem& problem);
   bool lie_along_depth() const { return !tall.transposed && !vector.transposed; }
@@ -73,7 +73,7 @@ std::vector<Plan> list_plans(const Problem& problem, const DeviceLimits& device)
 // The fastest of them, or the one of this rank.
 Plan plan_forward(const Problem& problem, const DeviceLimits& device, int rank);
 
-// For the gated form in one launch, if it has few rows and suitable weights: a FewRows plan for twice the
+// Plans the gated form as one launch, if it has few rows and suitable weights: a FewRows plan for twice the
 // columns, which the gate and the up projection take in turn.
 std::optional<Plan> plan_gated(const GatedParams& params, const DeviceLimits& device, int rank);
 
@@ -85,7 +85,7 @@ struct Padding {
 };
 
 // Nothing unless cuBLAS gains more from those than they cost.
-std::optional<Padding> plan_padding(const Matrix& a, const Matrix& b, DType dtype, bool allow_tf32,
+std::optional<Padding> plan_padding(const MatrixView& a, const MatrixView& b, DType dtype, bool allow_tf32,
                                     const DeviceLimits& device);
 
 }  // namespace paddle_ops::fc

@@ -18,7 +18,7 @@ constexpr int kThreads = kSkinnyWarps * kWarpSize;
 
 // Both are [count, K], with sizes and strides that the plan keeps within 32 bits.
 struct Operands {
-  Matrix tall, slim;
+  MatrixView tall, slim;
   bool slim_in_packs;
 };
 
@@ -38,7 +38,7 @@ template <class T>
 using Square = std::array<Pack<T, kPackWidth<T>>, kPackWidth<T>>;
 
 template <class T>
-__device__ const T* after_rows(const T* first, int rows, const Matrix& matrix) {
+__device__ const T* after_rows(const T* first, int rows, const MatrixView& matrix) {
   return first + int64_t(rows) * int(matrix.stride);
 }
 
@@ -61,7 +61,7 @@ class TallLoader {
  public:
   static constexpr int kWidth = kPackWidth<T>;
 
-  __device__ TallLoader(const Params& params, const Matrix& tall, int first_row)
+  __device__ TallLoader(const Params& params, const MatrixView& tall, int first_row)
       : params_(params), tall_(tall), first_row_(first_row) {}
 
   // Which of the warp's rows the i-th pack of a square is.
@@ -148,7 +148,7 @@ class TallLoader {
   }
 
   const Params& params_;
-  const Matrix& tall_;
+  const MatrixView& tall_;
   int first_row_;
 };
 
@@ -296,7 +296,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   split_sums.finish(staged, plan.depth_warps, dynamic_shared() + plan.inbox_at);
 }
 
-Operands operands_of(const Matrix& tall, const Matrix& slim, DType dtype) {
+Operands operands_of(const MatrixView& tall, const MatrixView& slim, DType dtype) {
   const bool slim_along_depth = !slim.transposed || slim.stride == 1;
   return {tall, slim,
           slim_along_depth && (slim.rows == 1 ? is_aligned(slim.data) : slim.starts_on_packs(dtype))};

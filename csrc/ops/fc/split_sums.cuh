@@ -97,7 +97,7 @@ class SplitSums {
     return mbarrier;
   }
 
-  // For the thread's i-th column.
+  // The bias of the thread's i-th column.
   __device__ const T* bias(int i = 0) const {
     if constexpr (kIsGated<Params>) return static_cast<const T*>(i % 2 ? params_.up_bias : params_.bias);
     return static_cast<const T*>(params_.bias);
@@ -117,7 +117,7 @@ class SplitSums {
         static_cast<T*>(matrix)[first + i] = narrow<T>(value);
       };
       if (params_.preactivation)
-        store(params_.preactivation, sums[2 * i]), store(params_.up_sums, sums[2 * i + 1]);
+        store(params_.preactivation, sums[2 * i]), store(params_.up_output, sums[2 * i + 1]);
       store(params_.output, gates[i] * sums[2 * i + 1]);
     }
   }

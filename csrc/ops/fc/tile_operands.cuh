@@ -9,11 +9,11 @@ namespace paddle_ops::fc {
 
 struct TileOperands {
   CUtensorMap input, weight;
-  int input_rows;  // of a box
+  int input_rows;  // the input's rows in one TMA box
 
   TileOperands(const Problem& problem, const Plan& plan)
       : input_rows(std::min<int64_t>(problem.rows(), plan.tile_rows)) {
-    const Matrix stored = problem.weight.transposed ? problem.weight.t() : problem.weight;
+    const MatrixView stored = problem.weight.transposed ? problem.weight.t() : problem.weight;
     input = make_tensor_map({problem.input.data, problem.depth(), problem.rows(), problem.input.stride},
                             problem.dtype, input_rows);
     weight = make_tensor_map({stored.data, stored.columns, stored.rows, stored.stride}, problem.dtype);

@@ -7,7 +7,7 @@
 
 namespace paddle_ops::norm {
 
-// Of some elements: the sums of g = dy * weight and of g * xhat.
+// The sums over some elements of g = dy * weight and of g * xhat.
 template <class Real>
 struct GradientSums {
   std::array<Real, 2> sums;

@@ -10,7 +10,7 @@ namespace paddle_ops::norm {
 __device__ inline float roughly_divide(float sum, float count) { return __fdividef(sum, fmaxf(count, 1)); }
 __device__ inline double roughly_divide(double sum, double count) { return sum / fmax(count, 1.0); }
 
-// Of some elements: their count, their mean, and the sum of their squared distances from it.
+// The count of some elements, their mean, and the sum of their squared distances from it.
 template <class Real>
 struct Moments {
   Real count, mean, squares;

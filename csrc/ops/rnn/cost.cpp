@@ -44,7 +44,7 @@ class Estimator {
            problem_.directions;
   }
 
-  // Less the projection, which the other plans need besides.
+  // The fused strategy's time, less the input projection, which the other plans need besides.
   float fused() const {
     const int sequences = wgmma_step_sequences(problem_.batch, problem_.hidden, device_);
     const float input = problem_.fusable_input_size,
@@ -60,7 +60,7 @@ class Estimator {
     return (step * problem_.steps - cost_("projection.latency", 4.6, "us")) * problem_.directions;
   }
 
-  // Of one step.
+  // The time that projecting one step's input takes.
   float projection(float input_size) const {
     return cost_("projection.products", 176, "SM us/1e9 products/byte") * sums_ * input_size * size_ / 1e9f /
                device_.sm_count +
@@ -73,8 +73,9 @@ class Estimator {
     const float block =
         plan_.units <= kWarpSize ? cost_("warp.block", 0.06, "us/step") +
                                        cost_("warp.weights", 0.128, "us/96 words") * words / kUnitWords
-        : problem_.backward      ? cost_("warp.widest_backward_block", 0.38, "us/step") * words / kMostWords
-                                 : cost_("warp.widest_block", 0.21, "us/step") * words / kMostWords;
+        : problem_.backward
+            ? cost_("warp.widest_backward_block", 0.38, "us/step") * words / kMostWeightRegisters
+            : cost_("warp.widest_block", 0.21, "us/step") * words / kMostWeightRegisters;
     return likely_steps() * cost_("warp.latency", 0.11, "us/exchange") * exchanges() +
            steps_in(ceil_div(plan_.jobs, device_.sm_count)) * block + transposition();
   }
@@ -148,9 +149,9 @@ class Estimator {
   }
 
   float gates() const {
-    const float wide = plan_.width < 4             ? 0
-                       : plan_.words == kMostWords ? cost_("gates.wide_and_heavy", 0.25, "us/step")
-                                                   : cost_("gates.wide", 0.1, "us/step");
+    const float wide = plan_.width < 4                       ? 0
+                       : plan_.words == kMostWeightRegisters ? cost_("gates.wide_and_heavy", 0.25, "us/step")
+                                                             : cost_("gates.wide", 0.1, "us/step");
     return cost_("gates.partial_sum", 0.003, "us/sum") * plan_.slices * plan_.width *
                problem_.matrix().sums() +
            (plan_.first_owner == 0) * cost_("gates.both_roles", 0.039, "us/step") + wide +

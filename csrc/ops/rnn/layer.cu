@@ -14,7 +14,7 @@ namespace paddle_ops::rnn {
 namespace {
 
 // Some of the H-wide blocks in one direction of a [rows, D, blocks, H] array.
-Matrix blocks_of(const Layer& layer, const void* data, int blocks, int direction, int first, int count) {
+MatrixView blocks_of(const Layer& layer, const void* data, int blocks, int direction, int first, int count) {
   const int64_t hidden = layer.hidden;
   return {advance(data, layer.dtype, (direction * blocks + first) * hidden), layer.sequences.rows,
           count * hidden, layer.directions * blocks * hidden};
@@ -28,21 +28,21 @@ Plan plan_for(const Context& context, const Layer& layer, bool backward) {
   return plan_recurrence(layer, backward, context.device, context.plan_rank);
 }
 
-Matrix input_of(const Layer& layer) {
+MatrixView input_of(const Layer& layer) {
   return {layer.input, layer.sequences.rows, layer.input_size, layer.input_size};
 }
 
-void project(Context& context, const Layer& layer, void* projected, int blocks) {
-  if (suits_narrow_projection(layer)) return run_narrow_projection(context, layer, projected, blocks);
+void project(Context& context, const Layer& layer, void* input_projection, int blocks) {
+  if (suits_narrow_projection(layer)) return run_narrow_projection(context, layer, input_projection, blocks);
   for (int d = 0; d < layer.directions; ++d) {
     multiply(context, input_of(layer), weight_ih_of(layer, d).t(),
-             blocks_of(layer, projected, blocks, d, 0, layer.cell.shape().gates),
+             blocks_of(layer, input_projection, blocks, d, 0, layer.cell.shape().gates),
              {layer.dtype, layer.allow_tf32});
   }
 }
 
 // TF32 GEMMs want their right operand's columns contiguous. Small layers would feel only the copy's launch.
-bool gains_from_column_major(const Layer& layer, const Matrix& right) {
+bool gains_from_column_major(const Layer& layer, const MatrixView& right) {
   // A weight's copy saves 6% of a training step at H = 512 and B = 1024.
   constexpr int64_t kMinRows = 8192, kMinColumns = 256;
   return layer.dtype == DType::Float32 && layer.allow_tf32 && layer.sequences.rows >= kMinRows &&
@@ -54,13 +54,13 @@ class RowOperands {
  public:
   RowOperands(Context& context, const Layer& layer) : context_(context), layer_(layer) {}
 
-  Matrix prepare(const Matrix& right) {
+  MatrixView prepare(const MatrixView& right) {
     // Hopper's wgmma reads TF32 in no other layout. The copies save 7 to 9% of a training step at
     // H = 1024, and cost 2% at 384.
     constexpr int kMinHidden = 512;
     const bool pays = context_.device.capability == kClusterCapability && layer_.hidden >= kMinHidden;
     if (!pays || !gains_from_column_major(layer_, right)) return right;
-    const int64_t widest = std::max<int64_t>(layer_.hidden, layer_.projected ? 0 : layer_.input_size);
+    const int64_t widest = std::max<int64_t>(layer_.hidden, layer_.takes_projection ? 0 : layer_.input_size);
     if (right.data == copied_) return copy_;
     if (!room_) room_ = context_.scratch(column_major_bytes(right.rows, widest, layer_.dtype));
     copied_ = right.data;
@@ -72,7 +72,7 @@ class RowOperands {
   const Layer& layer_;
   void* room_ = nullptr;
   const void* copied_ = nullptr;
-  Matrix copy_{};
+  MatrixView copy_{};
 };
 
 // A shorter last part takes a GEMM of its own, 3 to 5 us, so somewhat longer parts win if they divide evenly.
@@ -87,7 +87,7 @@ int64_t rows_per_part(int64_t rows, int64_t most_parts, int multiple) {
 
 // result = a^T @ b. A small result over many rows would keep few SMs busy, so the rows are cut into a batch
 // of GEMMs, and `folds` gets the job of adding those.
-void reduce_rows(Context& context, const Layer& layer, Matrix a, Matrix b, void* result,
+void reduce_rows(Context& context, const Layer& layer, MatrixView a, MatrixView b, void* result,
                  std::vector<FoldJob>& folds) {
   constexpr int kTile = 128;
   const int64_t rows = a.rows, size = a.columns * b.columns;
@@ -108,18 +108,18 @@ void reduce_rows(Context& context, const Layer& layer, Matrix a, Matrix b, void*
   const DType real = accumulator_of(layer.dtype);
   void* partials = context.scratch(parts * size * size_of(real));
   const auto run = [&](int64_t first_part, int batches, int64_t count) {
-    const auto part_of = [&](const Matrix& matrix) {
+    const auto part_of = [&](const MatrixView& matrix) {
       const int64_t apart = part_rows * (matrix.transposed ? 1 : matrix.stride);
-      return Matrix{advance(matrix.data, layer.dtype, first_part * apart),
-                    count,
-                    matrix.columns,
-                    matrix.stride,
-                    matrix.transposed,
-                    apart};
+      return MatrixView{advance(matrix.data, layer.dtype, first_part * apart),
+                        count,
+                        matrix.columns,
+                        matrix.stride,
+                        matrix.transposed,
+                        apart};
     };
     options.wide_result = true;
     options.batches = batches;
-    const Matrix sums{
+    const MatrixView sums{
         advance(partials, real, first_part * size), a.columns, b.columns, b.columns, false, size};
     multiply(context, part_of(a).t(), part_of(b), sums, options);
   };
@@ -136,21 +136,21 @@ std::vector<SmallProduct> list_gradients(const BackwardRecurrence& params) {
   // The joint gates' recurrent gradients lie in the first slots, and the other gates' together elsewhere.
   const int joint = cell.joint_gates, others = cell.gates - joint,
             first_other = cell.recurrent_gradient(joint);
-  constexpr int kParts = 3;  // of the weights, and of the biases: the input's, and the state's two
+  constexpr int kParts = 3;  // a weight or bias has one part for the input, and two for the state
   static_assert(kMaxDirections * 2 * kParts <= std::min(kMaxFoldJobs, kMaxSmallProducts));
   std::vector<SmallProduct> products;
   for (int d = 0; d < layer.directions; ++d) {
     const auto slots = [&](int first, int count) {
       return blocks_of(layer, params.grad_gates, cell.slots, d, first, count);
     };
-    const auto add = [&](const Matrix& a, const Matrix& b, void* gradient, int first_gate) {
+    const auto add = [&](const MatrixView& a, const MatrixView& b, void* gradient, int first_gate) {
       if (gradient && a.columns * b.columns > 0)
         products.push_back({a, b, advance(gradient, layer.dtype, first_gate * hidden * b.columns)});
     };
-    const Matrix ones = column_of_ones(layer.sequences.rows);
-    const Matrix previous =
+    const MatrixView ones = column_of_ones(layer.sequences.rows);
+    const MatrixView previous =
         cell.has_spare_slot() ? slots(cell.sums(), 1) : blocks_of(layer, params.previous_states, 1, d, 0, 1);
-    const Matrix operand = cell.exchanges() == 1 ? previous : slots(cell.recurrent_sum(joint), 1);
+    const MatrixView operand = cell.exchanges() == 1 ? previous : slots(cell.recurrent_sum(joint), 1);
     const Parameters<void*>& grads = params.grads[d];
     add(slots(0, cell.gates), input_of(layer), grads.weight_ih, 0);
     add(slots(0, joint), previous, grads.weight_hh, 0);
@@ -193,7 +193,7 @@ void form_input_gradient(Context& context, const BackwardRecurrence& params) {
   const Layer& layer = params.layer;
   const int64_t rows = layer.sequences.rows;
   const CellShape cell = layer.cell.shape();
-  if (layer.projected) {
+  if (layer.takes_projection) {
     Repacker repacker(context, layer.dtype);
     repacker.resize(params.grad_gates, {rows, cell.slots, layer.hidden}, params.grad_input,
                     {rows, cell.gates, layer.hidden});
@@ -201,14 +201,14 @@ void form_input_gradient(Context& context, const BackwardRecurrence& params) {
   }
   for (int d = 0; d < layer.directions; ++d) {
     const ScratchScope scope(context);
-    const Matrix weight = as_right_operand(context, layer, weight_ih_of(layer, d));
+    const MatrixView weight = as_right_operand(context, layer, weight_ih_of(layer, d));
     multiply(context, blocks_of(layer, params.grad_gates, cell.slots, d, 0, cell.gates), weight,
              {params.grad_input, rows, layer.input_size, layer.input_size},
              {.dtype = layer.dtype, .allow_tf32 = layer.allow_tf32, .accumulate = d > 0});
   }
 }
 
-Matrix weight_ih_of(const Layer& layer, int direction) {
+MatrixView weight_ih_of(const Layer& layer, int direction) {
   return {layer.parameters[direction].weight_ih, layer.cell.shape().gates * layer.hidden, layer.input_size,
           layer.input_size};
 }
@@ -222,7 +222,7 @@ void zero_padding(Context& context, const Layer& layer, void* array, int blocks)
     fill_bytes(context, array, bytes_of_rows(layer, blocks), 0);
 }
 
-Matrix as_right_operand(Context& context, const Layer& layer, const Matrix& weight) {
+MatrixView as_right_operand(Context& context, const Layer& layer, const MatrixView& weight) {
   if (!gains_from_column_major(layer, weight)) return weight;
   void* room = context.scratch(column_major_bytes(weight.rows, weight.columns, layer.dtype));
   return to_column_major(context, layer.dtype, weight, room);
@@ -231,12 +231,12 @@ Matrix as_right_operand(Context& context, const Layer& layer, const Matrix& weig
 ForwardRecurrence begin_forward(Context& context, const ForwardParams& params) {
   const Layer& layer = params.layer;
   const CellShape cell = layer.cell.shape();
-  if (layer.projected) return {params, layer.input, cell.gates};
+  if (layer.takes_projection) return {params, layer.input, cell.gates};
   // In training the gates overwrite their own projections.
-  void* projected = params.gates ? params.gates : allocate_rows(context, layer, cell.gates);
+  void* input_projection = params.gates ? params.gates : allocate_rows(context, layer, cell.gates);
   const int blocks = params.gates ? cell.slots : cell.gates;
-  project(context, layer, projected, blocks);
-  return {params, projected, blocks};
+  project(context, layer, input_projection, blocks);
+  return {params, input_projection, blocks};
 }
 
 BackwardRecurrence begin_backward(Context& context, const BackwardParams& params) {

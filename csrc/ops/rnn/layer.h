@@ -24,9 +24,9 @@ BackwardRecurrence begin_backward(Context& context, const BackwardParams& params
 void form_input_gradient(Context& context, const BackwardRecurrence& params);
 void form_parameter_gradients(Context& context, const BackwardRecurrence& params);
 
-Matrix weight_ih_of(const Layer& layer, int direction);
+MatrixView weight_ih_of(const Layer& layer, int direction);
 // A contiguous weight that will multiply every row from the right, in the layout that is faster.
-Matrix as_right_operand(Context& context, const Layer& layer, const Matrix& weight);
+MatrixView as_right_operand(Context& context, const Layer& layer, const MatrixView& weight);
 
 // Fills the device tables of packed sequences. Others stay as they are.
 Sequences with_tables(Context& context, Sequences sequences);

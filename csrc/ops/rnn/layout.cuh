@@ -20,15 +20,15 @@ __device__ Gates gates_of(const Layer& layer) {
 }
 
 // The rows of one sequence, in the order in which one direction takes them.
-struct Walk {
+struct SequenceRows {
   int length = 0;
   int64_t first_row = 0, row_step = 0;  // in a packed batch they count steps, not rows
   const int64_t* step_starts = nullptr;
   int64_t sequence = 0;
 
-  Walk() = default;
+  SequenceRows() = default;
 
-  __device__ Walk(const Layer& layer, int direction, int64_t sequence)
+  __device__ SequenceRows(const Layer& layer, int direction, int64_t sequence)
       : step_starts(layer.sequences.step_starts), sequence(sequence) {
     const Sequences& all = layer.sequences;
     if (sequence >= all.batch) return;

@@ -11,7 +11,7 @@ namespace {
 
 template <class T, int kDepth>
 __global__ void __launch_bounds__(kNarrowThreads, 2)
-    narrow_projection(PADDLE_OPS_GRID_CONSTANT Layer layer, T* projected, int blocks) {
+    narrow_projection(PADDLE_OPS_GRID_CONSTANT Layer layer, T* input_projection, int blocks) {
   constexpr int kSums = kNarrowSums, kInFlight = 32 / kDepth;
   const int per_direction = layer.cell.shape().gates * layer.hidden / kSums,
             across = layer.directions * per_direction;
@@ -45,14 +45,15 @@ __global__ void __launch_bounds__(kNarrowThreads, 2)
           sums[i] += widen(weights[i][k / 4])[k % 4] * widen(inputs[r][k / 4])[k % 4];
       }
       const int64_t row = first + r * step;
-      if (row < rows) store_values(projected + row_offset(layer, row, direction, blocks, first_sum), sums);
+      if (row < rows)
+        store_values(input_projection + row_offset(layer, row, direction, blocks, first_sum), sums);
     }
   }
 }
 
 }  // namespace
 
-void run_narrow_projection(Context& context, const Layer& layer, void* projected, int blocks) {
+void run_narrow_projection(Context& context, const Layer& layer, void* input_projection, int blocks) {
   constexpr int kBlocksPerSm = 2;
   const int down =
       kNarrowThreads / (layer.directions * layer.cell.shape().gates * layer.hidden / kNarrowSums);
@@ -62,7 +63,7 @@ void run_narrow_projection(Context& context, const Layer& layer, void* projected
     if constexpr (sizeof(T) < 8)
       with_constant<8, kMaxNarrowInput>(layer.input_size <= 8 ? 8 : kMaxNarrowInput, [&]<int kDepth>() {
         launch(context, "narrow_projection", narrow_projection<T, kDepth>, {grid, kNarrowThreads}, layer,
-               static_cast<T*>(projected), blocks);
+               static_cast<T*>(input_projection), blocks);
       });
   });
 }

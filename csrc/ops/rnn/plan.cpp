@@ -30,7 +30,8 @@ class Planner {
  private:
   void add_persistent() {
     const int gates = problem_.cell.gates;
-    if (problem_.dtype == DType::Float64) return add_teams({.words = light_words(gates), .width = 1});
+    if (problem_.dtype == DType::Float64)
+      return add_teams({.words = few_weight_registers(gates), .width = 1});
     if (problem_.hidden <= max_warp_units(gates)) add_warp();
     const bool is_float = problem_.dtype == DType::Float32;
     const bool tensor_cores = uses_tensor_cores(problem_.dtype, problem_.allow_tf32, device_);
@@ -40,7 +41,7 @@ class Planner {
       add_teams({.tensor_cores = on_tensor_cores, .words = words, .width = narrowest});
       if (widest > narrowest) add_teams({.tensor_cores = on_tensor_cores, .words = words, .width = widest});
     };
-    for (int words : {light_words(gates), heavy_words(gates)}) {
+    for (int words : {few_weight_registers(gates), many_weight_registers(gates)}) {
       if (tensor_cores) add_widths(words, true);
       if (is_float || !tensor_cores) add_widths(words, false);
     }
@@ -193,7 +194,7 @@ std::optional<Overlap> find_overlap(const Problem& problem, int layers, const De
 
 Problem problem_of(const Layer& layer, bool backward) {
   const Sequences& sequences = layer.sequences;
-  const bool fusable = !layer.projected && (!sequences.lengths || sequences.steps == 1);
+  const bool fusable = !layer.takes_projection && (!sequences.lengths || sequences.steps == 1);
   return {layer.dtype,
           layer.allow_tf32,
           layer.cell.shape(),

@@ -30,12 +30,12 @@ enum class Strategy {
 // it.
 constexpr int kStaticSharedBytes = 1 << 10;
 
-// The words of weights that a thread can keep in its 255 registers.
-constexpr int kMostWords = 192;
+// How many of its 255 registers a thread can fill with weights. Each holds one 32-bit word.
+constexpr int kMostWeightRegisters = 192;
 
 constexpr int kWarpStrategyThreads = 128;
 constexpr int max_warp_units(int gates) {
-  return gates * 2 * kWarpSize <= kMostWords ? 2 * kWarpSize : kWarpSize;
+  return gates * 2 * kWarpSize <= kMostWeightRegisters ? 2 * kWarpSize : kWarpSize;
 }
 constexpr int warp_blocks_per_sm(int gates, int units) {
   const int words = gates * units;
@@ -43,9 +43,9 @@ constexpr int warp_blocks_per_sm(int gates, int units) {
 }
 
 // A thread of a team keeps few words of weights or, but for float64, many. 32 for each gate divide the usual
-// sizes evenly. A lone gate with kMostWords would make one long chain of MMAs.
-constexpr int light_words(int gates) { return 32 * gates; }
-constexpr int heavy_words(int gates) { return gates == 1 ? 128 : kMostWords; }
+// sizes evenly. A lone gate with kMostWeightRegisters would make one long chain of MMAs.
+constexpr int few_weight_registers(int gates) { return 32 * gates; }
+constexpr int many_weight_registers(int gates) { return gates == 1 ? 128 : kMostWeightRegisters; }
 // With 384 threads each has 168 registers, and with 256, 255.
 constexpr int max_team_threads(int words, int width) { return words <= 96 && width < 4 ? 384 : 256; }
 
@@ -53,7 +53,8 @@ constexpr int max_team_threads(int words, int width) { return words <= 96 && wid
 // cores four are compiled only for float32, and for the plain cell only where its teams are smallest.
 constexpr int narrowest_owner(bool tensor_cores) { return tensor_cores ? 2 : 1; }
 constexpr int widest_owner(int gates, int words, bool tensor_cores, bool is_float) {
-  const bool has_four = gates == 1 ? tensor_cores && words == heavy_words(gates) : tensor_cores || is_float;
+  const bool has_four =
+      gates == 1 ? tensor_cores && words == many_weight_registers(gates) : tensor_cores || is_float;
   return has_four ? 4 : narrowest_owner(tensor_cores);
 }
 
@@ -115,17 +116,17 @@ struct L2Shape {
 struct Plan {
   Strategy strategy;
   bool tensor_cores;
-  int words;
+  int words;  // the registers in which a thread keeps weights
   int width;  // neighbouring units whose gates one thread computes
   int units, blocks;
-  int slices;  // parts into which a block's threads cut each dot product
-  int columns;
+  int slices;               // parts into which a block's threads cut each dot product
+  int columns;              // the sequences of a tile, which are the columns of the product
   int first_owner, owners;  // the threads that compute gates, in whole warps
   int64_t jobs;             // tiles times directions
 
   // Shared memory, in bytes: the operands, then the biases and partial sums, then the ring of inputs.
-  int operand_stride, operand_bytes;         // of one column, and of one copy of all
-  int partial_stride, partial_slice_stride;  // of one column, and of one slice of all
+  int operand_stride, operand_bytes;         // one sequence's operands, and one copy of all
+  int partial_stride, partial_slice_stride;  // one sequence's partial sums, and one slice of all
   int partials_at, ring_at;
   L2Shape l2;
 
@@ -160,7 +161,7 @@ Plan plan_recurrence(const Layer& layer, bool backward, const DeviceLimits& devi
 
 // The layers of a stack run side by side, each on its share of the card and a chunk of steps behind the last.
 struct Overlap {
-  Plan plan;  // of each layer
+  Plan plan;  // every layer runs this plan
   int chunk_steps;
 };
 
@@ -174,7 +175,7 @@ bool can_fuse(const Problem& problem, const DeviceLimits& device);
 
 constexpr int kWgmmaStepUnits = 64;
 
-// Of a block: 128, or 64 if that leaves half the card idle.
+// The sequences that a block takes: 128, or 64 if 128 would leave half the card idle.
 int wgmma_step_sequences(int64_t batch, int hidden, const DeviceLimits& device);
 
 // ---- The input projection.

@@ -24,7 +24,7 @@ BackwardRecurrence for_persistent(Context& context, BackwardRecurrence params) {
   const int gates = layer.cell.shape().gates;
   for (int d = 0; d < layer.directions; ++d) {
     const void*& weight = layer.parameters[d].weight_hh;
-    const Matrix gate{weight, hidden, hidden, hidden, false, hidden * hidden};
+    const MatrixView gate{weight, hidden, hidden, hidden, false, hidden * hidden};
     void* room = context.scratch(gates * column_major_bytes(hidden, hidden, layer.dtype));
     weight = to_column_major(context, layer.dtype, gate, room, gates).data;
   }

@@ -30,8 +30,8 @@ inline void* allocate_carry(Context& context, const Layer& layer) {
 
 // Rows past a length are neither read nor written.
 struct ForwardRecurrence : ForwardParams {
-  const void* projected;  // [rows, D, projected_gates, H], without biases; may be `gates` itself
-  int projected_gates;
+  const void* input_projection;  // [rows, D, projection_blocks, H], without biases; may be `gates` itself
+  int projection_blocks;
   Window window;
 };
 
@@ -51,7 +51,7 @@ void run_gemm_step(Context& context, const ForwardParams& params);
 void run_wgmma_steps(Context& context, const ForwardParams& params);
 
 // Fills the first G blocks of a [rows, D, blocks, H] array.
-void run_narrow_projection(Context& context, const Layer& layer, void* projected, int blocks);
+void run_narrow_projection(Context& context, const Layer& layer, void* input_projection, int blocks);
 
 void run_stepwise(Context& context, const ForwardRecurrence& params);
 void run_stepwise(Context& context, const BackwardRecurrence& params);

@@ -14,8 +14,8 @@ struct Shapes {
       : Shapes(layer, layers * layer.directions, layer.cell.shape().gates) {}
 
   Shapes(const Layer& layer, int recurrences, int gates)
-      : input(layer.projected ? Extents{layer.sequences.rows, gates, layer.hidden}
-                              : Extents{1, layer.sequences.rows, layer.input_size}),
+      : input(layer.takes_projection ? Extents{layer.sequences.rows, gates, layer.hidden}
+                                     : Extents{1, layer.sequences.rows, layer.input_size}),
         output{layer.sequences.rows, layer.directions, layer.hidden},
         operand{recurrences, layer.sequences.batch, layer.hidden},
         // A float32 element is copied as two of 16 bits.

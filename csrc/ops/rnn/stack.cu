@@ -93,15 +93,15 @@ std::vector<Chunk> cut(const Sequences& all, int chunk_steps) {
 
 // In these rows, the first blocks of `to` become those of `from` times the weight.
 void hand_over(Context& context, const Layer& layer, const Rows& rows, const void* from, int from_blocks,
-               const Matrix& weight, const void* to, int to_blocks, std::span<char> workspace) {
+               const MatrixView& weight, const void* to, int to_blocks, std::span<char> workspace) {
   const auto in_rows = [&](const void* array, int blocks, int64_t columns) {
     const int64_t stride = blocks * layer.hidden;
-    return Matrix{advance(array, layer.dtype, rows.first * stride),
-                  rows.count,
-                  columns,
-                  stride,
-                  false,
-                  rows.apart * stride};
+    return MatrixView{advance(array, layer.dtype, rows.first * stride),
+                      rows.count,
+                      columns,
+                      stride,
+                      false,
+                      rows.apart * stride};
   };
   multiply(
       context, in_rows(from, from_blocks, weight.rows), weight, in_rows(to, to_blocks, weight.columns),
@@ -173,10 +173,10 @@ void forward_stack(Context& context, const ForwardParams& params, const Stack& s
     return;
   }
   std::vector<ForwardRecurrence> recurrences{begin_forward(context, params_of(0, nullptr))};
-  const int blocks = recurrences[0].projected_gates;
+  const int blocks = recurrences[0].projection_blocks;
   for (int index = 1; index < stack.layers; ++index) {
     const ForwardParams own = params_of(index, nullptr);
-    recurrences.push_back({own, own.gates ? own.gates : recurrences[0].projected, blocks});
+    recurrences.push_back({own, own.gates ? own.gates : recurrences[0].input_projection, blocks});
   }
   for (int index = 0; index < (params.gates ? stack.layers : 1); ++index)
     zero_padding(context, first, output_of(index), 1);
@@ -184,7 +184,7 @@ void forward_stack(Context& context, const ForwardParams& params, const Stack& s
                  [&](int index, const Rows& rows, std::span<char> workspace) {
                    const ForwardRecurrence& fed = recurrences[index];
                    hand_over(context, first, rows, input_of(index, rows), 1, weight_ih_of(fed.layer, 0).t(),
-                             fed.projected, blocks, workspace);
+                             fed.input_projection, blocks, workspace);
                  });
 }
 

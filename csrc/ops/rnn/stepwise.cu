@@ -39,14 +39,14 @@ template <class T, class Cell, int kWidth>
 struct Owner {
   int64_t sequence;
   int unit;
-  Walk walk;
+  SequenceRows sequence_rows;
   T *state, *sums, *operand;
 
   __device__ Owner(const Layer& layer, const GateJob& job) {
     const int64_t at = (int64_t(blockIdx.x) * kThreads + threadIdx.x) * kWidth;
     sequence = at / layer.hidden;
     unit = at - sequence * layer.hidden;
-    walk = Walk(layer, job.direction, sequence);
+    sequence_rows = SequenceRows(layer, job.direction, sequence);
     state = static_cast<T*>(job.state) + at;
     sums = static_cast<T*>(job.sums) + sequence * Cell::shape().gates * layer.hidden + unit;
     operand = static_cast<T*>(job.operand) + at;
@@ -64,13 +64,13 @@ __global__ void __launch_bounds__(kThreads)
   // The first final state carries that state from step to step. If it is wide, the GEMM reads a rounded copy.
   const int64_t in_states = state_offset(layer, job.direction, own.sequence, own.unit);
   const auto carry = [&](int next_step, const States<Cell, Values<T, kWidth>>& states) {
-    const auto carried = zero_if(own.walk.resets_before(layer, next_step), states);
+    const auto carried = zero_if(own.sequence_rows.resets_before(layer, next_step), states);
     store_values(own.state, carried[0]);
     if (has_wide_states<T>(layer)) store_state<T>(layer, params.final_states[0], in_states, carried[0]);
 #pragma unroll
     for (int state = 1; state < kShape.states; ++state) {
       store_values(in_carry<T>(layer, job.carry, state, in_states), carried[state]);
-      if (!own.walk.has(next_step))
+      if (!own.sequence_rows.has(next_step))
         store_state<T>(layer, params.final_states[state], in_states, carried[state]);
     }
   };
@@ -79,12 +79,13 @@ __global__ void __launch_bounds__(kThreads)
                    return load_state<T, kWidth>(layer, layer.initial_states[state], in_states);
                  }));
   }
-  if (!own.walk.has(job.index)) return;
+  if (!own.sequence_rows.has(job.index)) return;
 
   const auto in_row = [&](int blocks) {
-    return row_offset(layer, own.walk.row(job.index), job.direction, blocks, own.unit);
+    return row_offset(layer, own.sequence_rows.row(job.index), job.direction, blocks, own.unit);
   };
-  const T* projected = static_cast<const T*>(params.projected) + in_row(params.projected_gates);
+  const T* input_projection =
+      static_cast<const T*>(params.input_projection) + in_row(params.projection_blocks);
   const auto gate_of = [&](const T* row, int gate) {
     return load_values<kWidth>(row + gates_of<Cell>(layer).offset(gate));
   };
@@ -97,7 +98,7 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
     for (int gate = first_gate; gate < end_gate; ++gate) {
       const int recurrent = Cell::shape().recurrent_sum(gate);
-      slots[gate] = slots[gate] + gate_of(projected, gate);
+      slots[gate] = slots[gate] + gate_of(input_projection, gate);
       slots[recurrent] = slots[recurrent] + gate_of(own.sums, gate);
     }
   };
@@ -142,26 +143,26 @@ __global__ void __launch_bounds__(kThreads)
     }
   };
   if (job.phase == Phase::Start) {
-    for (int gate = 0; gate < kShape.gates && !own.walk.has(job.index); ++gate) pass_on(gate, {});
-    carry(own.walk.length - 1, array_of<0, kShape.states>([&](int state) {
+    for (int gate = 0; gate < kShape.gates && !own.sequence_rows.has(job.index); ++gate) pass_on(gate, {});
+    carry(own.sequence_rows.length - 1, array_of<0, kShape.states>([&](int state) {
             return load_state<T, kWidth>(layer, params.grad_final_states[state], in_states);
           }));
   }
-  if (!own.walk.has(job.index)) return;
+  if (!own.sequence_rows.has(job.index)) return;
 
   const auto in_row = [&](int index, int blocks) {
-    return row_offset(layer, own.walk.row(index), job.direction, blocks, own.unit);
+    return row_offset(layer, own.sequence_rows.row(index), job.direction, blocks, own.unit);
   };
   // The saved gates are padded even where the layer is not.
   const Gates saved_gates{round_up(layer.hidden, size_multiple(sizeof(T))), Cell::swaps_gates(layer.cell)};
-  const T* saved_row =
-      static_cast<const T*>(params.gates) + own.unit +
-      (own.walk.row(job.index) * layer.directions + job.direction) * kShape.slots * saved_gates.hidden;
+  const T* saved_row = static_cast<const T*>(params.gates) + own.unit +
+                       (own.sequence_rows.row(job.index) * layer.directions + job.direction) * kShape.slots *
+                           saved_gates.hidden;
   Slots<Cell, Units> saved{};
 #pragma unroll
   for (int slot = 0; slot < Cell::kSlotsReadBack; ++slot)
     saved[slot] = load_values<kWidth>(saved_row + saved_gates.offset(slot));
-  const bool was_reset = own.walk.resets_before(layer, job.index);
+  const bool was_reset = own.sequence_rows.resets_before(layer, job.index);
   const Units previous =
       zero_if(was_reset, job.index > 0 ? load_or_zero<T, kWidth>(params.output, in_row(job.index - 1, 1))
                                        : load_or_zero<T, kWidth>(layer.initial_operand, in_states));
@@ -231,13 +232,13 @@ class Direction {
     return context.scratch(layer.sequences.batch * blocks * layer.hidden * size_of(layer.dtype));
   }
 
-  Matrix state(int64_t sequences) const { return {state_, sequences, hidden(), hidden()}; }
-  Matrix operand(int64_t sequences) const { return {operand_, sequences, hidden(), hidden()}; }
-  Matrix sums(int first, int count, int64_t sequences) const {
+  MatrixView state(int64_t sequences) const { return {state_, sequences, hidden(), hidden()}; }
+  MatrixView operand(int64_t sequences) const { return {operand_, sequences, hidden(), hidden()}; }
+  MatrixView sums(int first, int count, int64_t sequences) const {
     return {advance(sums_, layer_.dtype, first * hidden()), sequences, count * hidden(),
             layer_.cell.shape().gates * hidden()};
   }
-  Matrix weight(int first, int count) const {
+  MatrixView weight(int first, int count) const {
     const void* rows =
         advance(layer_.parameters[number_].weight_hh, layer_.dtype, first * hidden() * hidden());
     return {rows, count * hidden(), hidden(), hidden()};
@@ -336,7 +337,7 @@ void run_stepwise(Context& context, const BackwardRecurrence& params) {
   const bool in_place = wanted && !layer.wide_states;
   void* grads = in_place ? wanted : Direction::allocate(context, layer, layer.directions);
   const std::vector<Direction> directions = directions_of(context, layer, grads);
-  std::vector<Matrix> weights;
+  std::vector<MatrixView> weights;
   for (const Direction& own : directions)
     weights.push_back(as_right_operand(context, layer, own.weight(0, direct)));
 

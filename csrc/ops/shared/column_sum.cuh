@@ -70,7 +70,7 @@ void launch_column_sums(Context& context, const char* name, const ColumnSumPlan&
   });
 }
 
-// The same, down to a `result` of the matrix's type, which may be null.
+// Sums the source's columns down to a `result` of the matrix's type, which may be null.
 template <template <class, int> class Source, class... Arguments>
 void total_columns(Context& context, const char* name, const ColumnSumPlan& plan, void* result,
                    const Arguments&... arguments) {

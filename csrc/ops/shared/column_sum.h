@@ -41,10 +41,11 @@ struct ColumnSumPlan {
 
 constexpr int kColumnSumThreads = 256;
 
-// For a contiguous, 16-byte aligned matrix with at least one column.
+// Sums the columns, down to a few partial rows, of a contiguous, 16-byte aligned matrix with at least one
+// column.
 ColumnSumPlan plan_column_sums(int64_t rows, int64_t columns, DType dtype, const DeviceLimits& device);
 PartialRows sum_columns(Context& context, const void* matrix, int64_t rows, int64_t columns, DType dtype);
-// The same down to one row of `dtype`, with a fold if that is needed.
+// Sums the columns down to one row of `dtype`, with a fold if that is needed.
 void sum_columns_into(Context& context, const void* matrix, int64_t rows, int64_t columns, DType dtype,
                       void* result);
 

@@ -77,7 +77,7 @@ const void* Repacker::resized(const void* source, const Extents& from, const Ext
   return destination;
 }
 
-Matrix Repacker::padded(const Matrix& matrix, int64_t rows, int64_t columns) {
+MatrixView Repacker::padded(const MatrixView& matrix, int64_t rows, int64_t columns) {
   if (matrix.transposed) return padded(matrix.t(), columns, rows).t();
   if (matrix.rows == rows && matrix.columns == columns && matrix.starts_on_packs(dtype_)) return matrix;
   // Long rows start on cache lines, which makes a GEMM up to 20% faster.

@@ -36,7 +36,7 @@ class Repacker {
   const void* resized(const void* source, const Extents& from, const Extents& to,
                       bool repeats_last_row = false);
   // The matrix with these sizes, and with rows or columns that start on packs. Copied only if need be.
-  Matrix padded(const Matrix& matrix, int64_t rows, int64_t columns);
+  MatrixView padded(const MatrixView& matrix, int64_t rows, int64_t columns);
   // Scratch to compute into, which `run` then copies to `destination`; or that itself, if the sizes agree.
   void* staged_for(void* destination, const Extents& from, const Extents& to);
 

@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(kThreads)
   const bool exists = top < a.columns;
   await_previous_kernel();
 
-  const auto load = [&](const Matrix& matrix, int row, int column) {
+  const auto load = [&](const MatrixView& matrix, int row, int column) {
     return load_pack<kSide>(static_cast<const T*>(matrix.data) + row * matrix.stride + column);
   };
   const auto ones = Pack<T, kSide>::filled(narrow<T>(Accumulator<T>(1)));

@@ -8,13 +8,13 @@
 
 namespace paddle_ops {
 
-// As `b`, it makes the product a sum of a's columns.
-constexpr Matrix column_of_ones(int64_t rows) { return {nullptr, rows, 1, 0}; }
-constexpr bool is_ones(const Matrix& matrix) { return matrix.stride == 0; }
+// A right operand that makes the product a sum of a's columns.
+constexpr MatrixView column_of_ones(int64_t rows) { return {nullptr, rows, 1, 0}; }
+constexpr bool is_ones(const MatrixView& matrix) { return matrix.stride == 0; }
 
 struct SmallProduct {
-  Matrix a, b;   // row-major, and of the same rows
-  void* result;  // contiguous
+  MatrixView a, b;  // row-major, and of the same rows
+  void* result;     // contiguous
 };
 
 constexpr int kMaxSmallProducts = 12;

@@ -54,10 +54,10 @@ void transpose(Context& context, int element_bytes, const Transposition& job) {
   });
 }
 
-Matrix to_column_major(Context& context, DType dtype, const Matrix& matrix, void* room, int batches) {
+MatrixView to_column_major(Context& context, DType dtype, const MatrixView& matrix, void* room, int batches) {
   const int64_t stride = round_up(matrix.rows, pack_width(dtype, dtype));
-  const Matrix copy{room,   matrix.rows, matrix.columns,
-                    stride, true,        batches > 1 ? matrix.columns * stride : 0};
+  const MatrixView copy{room,   matrix.rows, matrix.columns,
+                        stride, true,        batches > 1 ? matrix.columns * stride : 0};
   transpose(context, size_of(dtype),
             {matrix.data,
              room,

@@ -18,7 +18,7 @@ struct Transposition {
   Axis batch[kMaxBatchAxes];
 };
 
-constexpr int kTransposedSide = 64;  // of a block's tile
+constexpr int kTransposedSide = 64;  // the side of a block's square tile
 
 void transpose(Context& context, int element_bytes, const Transposition& job);
 
@@ -29,6 +29,7 @@ constexpr size_t column_major_bytes(int64_t rows, int64_t columns, DType dtype) 
 
 // Copies a row-major matrix, or a batch of them, so that its columns are contiguous
 // and start on packs. Returns the copy, which is in `room`.
-Matrix to_column_major(Context& context, DType dtype, const Matrix& matrix, void* room, int batches = 1);
+MatrixView to_column_major(Context& context, DType dtype, const MatrixView& matrix, void* room,
+                           int batches = 1);
 
 }  // namespace paddle_ops

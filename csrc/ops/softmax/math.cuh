@@ -25,11 +25,12 @@ __device__ Real exponential_for(Real x) {
   }
 }
 
-// Off by up to 1 ulp, for a sum that is at least 1, or 0, or NaN. A division would add a branch.
+// This reciprocal is off by up to 1 ulp, for a sum that is at least 1, or 0, or NaN. A division would add a
+// branch.
 __device__ inline float reciprocal(float sum) { return __fdividef(1, sum); }
 __device__ inline double reciprocal(double sum) { return 1 / sum; }
 
-// Of some elements: their maximum, and the sum of exp(x - max).
+// The maximum of some elements, and their sum of exp(x - max).
 template <class Real>
 struct Normalizer {
   Real max, sum;
@@ -60,7 +61,7 @@ struct Normalizer {
   }
 };
 
-// Of some elements: the sum of dy * y, or of dy for log_softmax.
+// The sum over some elements of dy * y, or of dy for log_softmax.
 template <class Real>
 struct GradientSum {
   Real sum;

@@ -16,7 +16,8 @@
 
 namespace paddle_ops::rnn {
 
-// A NaN as one float32, and as two 16-bit numbers. So is the word that is one less.
+// This marker is a NaN as one float32, and as two 16-bit numbers. A value that equals it is sent as
+// kUnwritten - 1, which is a NaN too.
 constexpr uint32_t kUnwritten = 0xffffffff;
 
 class L2Exchange {
@@ -28,7 +29,7 @@ class L2Exchange {
   }
   __device__ unsigned* counter() const { return reinterpret_cast<unsigned*>(memory_); }
 
-  // By every thread. A writer's operands start `byte` bytes into the vectors of its column.
+  // Every thread calls this. A writer's operands start `byte` bytes into the vectors of its column.
   template <class Operand, size_t kVectors>
   __device__ void write_polled(unsigned exchange, bool is_writer, int column, int byte,
                                const std::array<Operand, kVectors>& operands) const {
@@ -49,7 +50,7 @@ class L2Exchange {
     for (int vector = 0; vector < kVectors; ++vector) store(exchange + shape_.slots / 2, vector, unwritten);
   }
 
-  // By every thread. Calls `keep(column, vector, byte, pack)` for the thread's share of the slot.
+  // Every thread calls this. It calls `keep(column, vector, byte, pack)` for the thread's share of the slot.
   template <int kVectors, class Keep>
   __device__ void poll(unsigned exchange, int columns, Keep keep) const {
     constexpr int kPacks = L2Shape::kPolledPacks;

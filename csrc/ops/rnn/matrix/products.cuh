@@ -136,7 +136,7 @@ class MmaProduct {
   template <int kFirst, int kCount>
   __device__ void multiply(const Plan& plan, int buffer) const {
     // Each MMA waits for the last one into the same sums, so keep as many chains as registers allow.
-    constexpr int kChains = kWords < kMostWords || kCount == 1 ? 2 : 1,
+    constexpr int kChains = kWords < kMostWeightRegisters || kCount == 1 ? 2 : 1,
                   kResults = kShape.backward ? 1 : kCount;
     if (slice_ >= plan.slices) return;
     int first = 0;

@@ -156,14 +156,14 @@ class TeamMatrix {
  private:
   static constexpr int kSums = kShape.sums(), kPlaces = kShape.sum_places();
 
-  // Of one unit's sum among an owner's partial sums.
+  // Where one unit's sum lies among an owner's partial sums.
   __device__ static int position(int sum, int e) {
     return (e / Product::kGroup * kPlaces + sum) * Product::kGroup + e % Product::kGroup;
   }
 
   __device__ int unit_byte() const { return unit_ * sizeof(typename Product::Operand); }
 
-  // Of one byte of a vector, among the operands.
+  // Where one byte of a vector lies among the operands.
   __device__ int operand_offset(int column, int vector, unsigned byte) const {
     const int slice = byte / Product::kSliceBytes;
     return column * plan_.operand_stride + byte +

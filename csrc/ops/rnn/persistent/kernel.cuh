@@ -12,7 +12,7 @@
 
 #include "ops/rnn/cells/cells.cuh"
 #include "ops/rnn/persistent/input_ring.cuh"
-#include "ops/rnn/persistent/seat.cuh"
+#include "ops/rnn/persistent/owner.cuh"
 
 namespace paddle_ops::rnn {
 
@@ -49,8 +49,8 @@ __device__ void with_options_known(const Layer& layer, const Plan& plan, Loop lo
 }
 
 template <class T, class Cell, bool kUsual, class Matrix, class Ring>
-__device__ void run_tile(const ForwardRecurrence& params, const Plan& plan, const Seat& seat, Matrix& matrix,
-                         Ring& ring) {
+__device__ void run_tile(const ForwardRecurrence& params, const Plan& plan, const Owner& owner,
+                         Matrix& matrix, Ring& ring) {
   using Units = typename Matrix::Units;
   constexpr int kWidth = Matrix::kWidth, kSlots = Cell::shape().slots;
   constexpr int kGates = Cell::shape().gates, kJoint = Cell::shape().joint_gates,
@@ -59,12 +59,12 @@ __device__ void run_tile(const ForwardRecurrence& params, const Plan& plan, cons
 
   // A step's flag says whether the state is reset after it.
   const auto prefetch = [&](int step, const Options& options) {
-    const T* row = seat.in_row<const T>(params.projected, layer, seat.row(step, options.step_starts),
-                                        params.projected_gates);
-    const int64_t stride = seat.step_stride(layer, params.projected_gates);
+    const T* row = owner.in_row<const T>(params.input_projection, layer, owner.row(step, options.step_starts),
+                                         params.projection_blocks);
+    const int64_t stride = owner.step_stride(layer, params.projection_blocks);
     for (int gate = 0; gate < kGates; ++gate)
-      ring.fetch(gate, row + seat.gates.offset(gate), stride, seat.has(step));
-    if (options.resets) ring.fetch_flag(options.resets + seat.row(step + 1, nullptr), seat.has(step + 1));
+      ring.fetch(gate, row + owner.gates.offset(gate), stride, owner.has(step));
+    if (options.resets) ring.fetch_flag(options.resets + owner.row(step + 1, nullptr), owner.has(step + 1));
     ring.turn();
   };
 #pragma unroll 1
@@ -73,16 +73,16 @@ __device__ void run_tile(const ForwardRecurrence& params, const Plan& plan, cons
 
   States<Cell, Units> states{};
   Slots<Cell, Units> biases{};  // the Matrix adds those of its own sums
-  if (seat.taken) {
-    biases = load_biases<Cell, T, kWidth>(layer, seat.direction, seat.unit);
+  if (owner.is_active) {
+    biases = load_biases<Cell, T, kWidth>(layer, owner.direction, owner.unit);
     matrix.set_biases(
         array_of<0, kGates>([&](int gate) { return biases[Cell::shape().recurrent_sum(gate)]; }));
     const bool is_reset =
-        layer.sequences.resets && seat.has(0) && layer.sequences.resets[seat.row(0, nullptr)];
-    states = zero_if(is_reset, seat.load_states<T, Cell, kWidth>(layer, params.window.carry_at_first(),
-                                                                 layer.initial_states));
+        layer.sequences.resets && owner.has(0) && layer.sequences.resets[owner.row(0, nullptr)];
+    states = zero_if(is_reset, owner.load_states<T, Cell, kWidth>(layer, params.window.carry_at_first(),
+                                                                  layer.initial_states));
   }
-  matrix.load(seat.gates, static_cast<const T*>(layer.parameters[seat.direction].weight_hh));
+  matrix.load(owner.gates, static_cast<const T*>(layer.parameters[owner.direction].weight_hh));
 
   with_options_known<Matrix, kUsual>(layer, plan, [&](const Options options) {
     const auto& [cell, resets, step_starts, strategy] = options;
@@ -95,14 +95,14 @@ __device__ void run_tile(const ForwardRecurrence& params, const Plan& plan, cons
     };
     // A step's results are stored during the next one, while its state is on its way to the team.
     const auto finish = [&](int step) {
-      const int row = seat.row(step, options.step_starts);
-      store_values_if(seat.has(step), seat.in_row<T>(params.output, layer, row, 1), output);
-      store_slots_if(seat.has(step) && params.gates, seat.gates,
-                     seat.in_row<T>(params.gates, layer, row, kSlots), slots);
+      const int row = owner.row(step, options.step_starts);
+      store_values_if(owner.has(step), owner.in_row<T>(params.output, layer, row, 1), output);
+      store_slots_if(owner.has(step) && params.gates, owner.gates,
+                     owner.in_row<T>(params.gates, layer, row, kSlots), slots);
     };
 
 #pragma unroll 1
-    for (int step = 0; step < seat.tile_steps; ++step) {
+    for (int step = 0; step < owner.tile_steps; ++step) {
       matrix.send(strategy, std::array<Units, 1>{states[0]});
       if (matrix.in_owner_warp()) {
         finish(step - 1);
@@ -127,57 +127,58 @@ __device__ void run_tile(const ForwardRecurrence& params, const Plan& plan, cons
       }
       const auto next = Cell::close(cell, slots, states);
       output = next[0];
-      states = choose(seat.has(step), zero_if(resets && ring.flag(), next), states);
+      states = choose(owner.has(step), zero_if(resets && ring.flag(), next), states);
     }
-    finish(seat.tile_steps - 1);
+    finish(owner.tile_steps - 1);
   });
-  if (seat.taken) seat.store_states<T>(layer, params.window.carry_at_end(layer), params.final_states, states);
+  if (owner.is_active)
+    owner.store_states<T>(layer, params.window.carry_at_end(layer), params.final_states, states);
 }
 
 template <class T, class Cell, bool kUsual, class Matrix, class Ring>
-__device__ void run_tile(const BackwardRecurrence& params, const Plan& plan, const Seat& seat, Matrix& matrix,
-                         Ring& ring) {
+__device__ void run_tile(const BackwardRecurrence& params, const Plan& plan, const Owner& owner,
+                         Matrix& matrix, Ring& ring) {
   using Units = typename Matrix::Units;
   constexpr int kGates = Cell::shape().gates, kDirect = Cell::shape().direct_gates,
                 kSlots = Cell::shape().slots;
   constexpr int kPrevious = kSlots, kGradOutput = kSlots + 1;  // in the ring
   const Layer& layer = params.layer;
-  const T* initial_state = static_cast<const T*>(layer.initial_operand) + seat.in_states(layer);
+  const T* initial_state = static_cast<const T*>(layer.initial_operand) + owner.in_states(layer);
 
   const auto prefetch = [&](int step, const Options& options) {
-    const bool live = seat.has(step);
-    const int row = seat.row(step, options.step_starts);
-    const T* saved = seat.in_row<const T>(params.gates, layer, row, kSlots);
-    const int64_t stride = -seat.step_stride(layer, 1);
+    const bool live = owner.has(step);
+    const int row = owner.row(step, options.step_starts);
+    const T* saved = owner.in_row<const T>(params.gates, layer, row, kSlots);
+    const int64_t stride = -owner.step_stride(layer, 1);
     for (int slot = 0; slot < Cell::kSlotsReadBack; ++slot)
-      ring.fetch(slot, saved + seat.gates.offset(slot), kSlots * stride, live);
+      ring.fetch(slot, saved + owner.gates.offset(slot), kSlots * stride, live);
     const bool is_first = params.window.first + step == 0;
-    const T* earlier_output = seat.in_row<const T>(
-        params.output, layer, seat.row(step - 1, options.step_starts, live & !is_first), 1);
+    const T* earlier_output = owner.in_row<const T>(
+        params.output, layer, owner.row(step - 1, options.step_starts, live & !is_first), 1);
     ring.fetch(kPrevious, is_first ? initial_state : earlier_output, stride,
                live & (!is_first | layer.initial_operand != nullptr));
-    ring.fetch(kGradOutput, seat.in_row<const T>(params.grad_output, layer, row, 1), stride,
+    ring.fetch(kGradOutput, owner.in_row<const T>(params.grad_output, layer, row, 1), stride,
                live & params.grad_output != nullptr);
     if (options.resets) ring.fetch_flag(options.resets + row, live);
     ring.turn();
   };
 #pragma unroll 1
   for (int ahead = 1; ahead <= Ring::kStages && matrix.in_owner_warp(); ++ahead) {
-    prefetch(seat.tile_steps - ahead, Options::of(layer, plan));
+    prefetch(owner.tile_steps - ahead, Options::of(layer, plan));
   }
 
   States<Cell, Units> grad_states{};
-  if (seat.taken) {
-    grad_states = seat.load_states<T, Cell, Matrix::kWidth>(layer, params.window.carry_at_end(layer),
-                                                            params.grad_final_states);
+  if (owner.is_active) {
+    grad_states = owner.load_states<T, Cell, Matrix::kWidth>(layer, params.window.carry_at_end(layer),
+                                                             params.grad_final_states);
   }
-  matrix.load(seat.gates, static_cast<const T*>(layer.parameters[seat.direction].weight_hh));
+  matrix.load(owner.gates, static_cast<const T*>(layer.parameters[owner.direction].weight_hh));
 
   with_options_known<Matrix, kUsual>(layer, plan, [&](const Options options) {
     const auto& [cell, resets, step_starts, strategy] = options;
 #pragma unroll 1
-    for (int step = seat.tile_steps - 1; step >= 0; --step) {
-      const bool live = seat.has(step);
+    for (int step = owner.tile_steps - 1; step >= 0; --step) {
+      const bool live = owner.has(step);
       Units previous{};
       Slots<Cell, Units> saved{};
       typename Cell::template Gradients<Units> grads;
@@ -204,10 +205,11 @@ __device__ void run_tile(const BackwardRecurrence& params, const Plan& plan, con
       matrix.send(strategy, array_of<0, kDirect>(recurrent_gradient));
 
       if (matrix.in_owner_warp()) {
-        const int row = seat.row(step, step_starts);
+        const int row = owner.row(step, step_starts);
         if constexpr (!Cell::shape().has_spare_slot())
-          store_values_if(live, seat.in_row<T>(params.previous_states, layer, row, 1), previous);
-        store_slots_if(live, seat.gates, seat.in_row<T>(params.grad_gates, layer, row, kSlots), grads.slots);
+          store_values_if(live, owner.in_row<T>(params.previous_states, layer, row, 1), previous);
+        store_slots_if(live, owner.gates, owner.in_row<T>(params.grad_gates, layer, row, kSlots),
+                       grads.slots);
         prefetch(step - Ring::kStages, options);
       }
       matrix.template multiply<0, kDirect>(strategy);
@@ -216,8 +218,8 @@ __device__ void run_tile(const BackwardRecurrence& params, const Plan& plan, con
       grad_states = choose(live, zero_if(was_reset, grads.states), grad_states);
     }
   });
-  if (seat.taken)
-    seat.store_states<T>(layer, params.window.carry_at_first(), params.grad_initial_states, grad_states);
+  if (owner.is_active)
+    owner.store_states<T>(layer, params.window.carry_at_first(), params.grad_initial_states, grad_states);
 }
 
 template <class T, class Cell, class Matrix, bool kUsual, class Recurrence>
@@ -232,9 +234,9 @@ __global__ void __launch_bounds__(Matrix::kThreads, Matrix::kBlocksPerSm)
                                            matrix.in_owner_warp() ? matrix.owner() : 0);
   await_previous_kernel();
 
-  const Seat seat(layer, params.window, gates_of<Cell>(layer), plan, first_job + blockIdx.x / plan.blocks,
-                  matrix.column(), matrix.unit());
-  run_tile<T, Cell, kUsual>(params, plan, seat, matrix, ring);
+  const Owner owner(layer, params.window, gates_of<Cell>(layer), plan, first_job + blockIdx.x / plan.blocks,
+                    matrix.column(), matrix.unit());
+  run_tile<T, Cell, kUsual>(params, plan, owner, matrix, ring);
 }
 
 }  // namespace paddle_ops::rnn

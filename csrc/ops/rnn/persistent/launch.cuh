@@ -21,7 +21,8 @@ inline const char* persistent_name(Strategy strategy, bool backward) {
 template <class T, MatrixShape kShape, class Body>
   requires(sizeof(T) == 8)
 void with_matrix(const Plan&, Body&& body) {
-  body.template operator()<TeamMatrix<T, FmaProduct<T, light_words(kShape.gates), kShape>, 1, kShape>>();
+  body.template
+  operator()<TeamMatrix<T, FmaProduct<T, few_weight_registers(kShape.gates), kShape>, 1, kShape>>();
 }
 
 template <class T, MatrixShape kShape, class Body>
@@ -32,16 +33,17 @@ void with_matrix(const Plan& plan, Body&& body) {
     return with_constant<kFloat ? 4 : 8, 8, 16, 32, max_warp_units(kShape.gates)>(
         plan.units, [&]<int kUnits>() { body.template operator()<WarpMatrix<T, kUnits, kShape>>(); });
   }
-  with_constant<light_words(kShape.gates), heavy_words(kShape.gates)>(plan.words, [&]<int kWords>() {
-    with_constant<false, true>(plan.tensor_cores, [&]<bool kTensorCores>() {
-      using Product =
-          std::conditional_t<kTensorCores, MmaProduct<T, kWords, kShape>, FmaProduct<T, kWords, kShape>>;
-      constexpr int kWidest = widest_owner(kShape.gates, kWords, kTensorCores, kFloat);
-      with_constant<narrowest_owner(kTensorCores), kWidest>(plan.width, [&]<int kWidth>() {
-        body.template operator()<TeamMatrix<T, Product, kWidth, kShape>>();
+  with_constant<few_weight_registers(kShape.gates), many_weight_registers(kShape.gates)>(
+      plan.words, [&]<int kWords>() {
+        with_constant<false, true>(plan.tensor_cores, [&]<bool kTensorCores>() {
+          using Product =
+              std::conditional_t<kTensorCores, MmaProduct<T, kWords, kShape>, FmaProduct<T, kWords, kShape>>;
+          constexpr int kWidest = widest_owner(kShape.gates, kWords, kTensorCores, kFloat);
+          with_constant<narrowest_owner(kTensorCores), kWidest>(plan.width, [&]<int kWidth>() {
+            body.template operator()<TeamMatrix<T, Product, kWidth, kShape>>();
+          });
+        });
       });
-    });
-  });
 }
 
 template <DType kType, class Recurrence>

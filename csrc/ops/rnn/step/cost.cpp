@@ -28,7 +28,7 @@ class StepEstimator {
         1 + unaligned_ * cost_("step_dots.unaligned_row", 1.5, "x aligned, over bytes an element") / size_;
     // Its sequences cost a block as much as two more rows of weights.
     const float reading = cost_("step_dots.row", 0.013, "SM us/KiB") * (gates_ + 2) * kibibytes_ * slowdown;
-    const int words = size_ == 8 ? 2 : 1;  // of a sum, which the warp adds up word by word
+    const int words = size_ == 8 ? 2 : 1;  // the warp adds up a sum word by word
     const float block = cost_("step_dots.block", 0.073, "SM us") +
                         cost_("step_dots.sum", 0.036, "SM us/word") * gates_ * words + reading;
     const float blocks = layer_.directions * layer_.hidden * ceil_div(batch_, kDotRows);
@@ -79,7 +79,7 @@ class StepEstimator {
                     device_.sm_count);
   }
 
-  // Of one direction's products.
+  // One direction's products, in billions for each SM.
   float billions_per_sm(float sequences) const {
     return sequences * gates_ * layer_.hidden * depth_ / 1e9f / device_.sm_count;
   }
@@ -109,7 +109,7 @@ class StepEstimator {
   Costs cost_;
   int64_t batch_;
   int size_, gates_;
-  float depth_, kibibytes_;  // of a unit's sums
+  float depth_, kibibytes_;  // the length of a unit's dot products
   bool unaligned_, tensor_cores_;
 };
 

@@ -13,7 +13,7 @@ enum class Pass { Operand, Results };
 
 struct StepParams : ForwardParams {
   Pass pass;
-  int padded_hidden;  // of the saved gates, whose padding must be zero
+  int padded_hidden;  // the width of the saved gates, whose padding must be zero
   void* operands;     // [D, batch, H], or null without an initial state
   void* carry;        // between the steps of a cell with more states than its output
   int time = 0;

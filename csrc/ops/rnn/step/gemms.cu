@@ -44,7 +44,7 @@ void run_gemm_step(Context& context, const ForwardParams& params) {
   void* of_state = layer.initial_operand ? allocate_rows(context, layer, layer.cell.shape().gates) : nullptr;
   for (int d = 0; d < layer.directions; ++d) {
     const auto product = [&](const void* vectors, const void* weight, int64_t depth, void* results) {
-      multiply(context, {vectors, batch, depth, depth}, Matrix{weight, sums, depth, depth}.t(),
+      multiply(context, {vectors, batch, depth, depth}, MatrixView{weight, sums, depth, depth}.t(),
                {advance(results, layer.dtype, d * batch * sums), batch, sums, sums},
                {layer.dtype, layer.allow_tf32});
     };

@@ -32,7 +32,7 @@ std::vector<StepPlan> list_plans(const Layer& layer, const DeviceLimits& device)
 }
 
 std::optional<StepKernel> plan_single_step(const Layer& layer, const DeviceLimits& device, int rank) {
-  if (layer.sequences.steps != 1 || layer.projected) return std::nullopt;
+  if (layer.sequences.steps != 1 || layer.takes_projection) return std::nullopt;
   if (layer.sequences.batch <= kDotRows && rank == 0) return StepKernel::Dots;
   const std::vector<StepPlan> plans = list_plans(layer, device);
   if (rank >= int(plans.size())) return std::nullopt;

@@ -12,7 +12,7 @@ constexpr int kDotRows = 4;  // sequences that share a block's read of the weigh
 // A warp takes 32 sequences by 16 units.
 struct StepTile {
   int warps_down, warps_across, warps_deep;
-  int warp_bytes;  // of the depth, for one warp in one stage
+  int warp_bytes;  // how much of the depth one warp takes in one stage
 
   static constexpr int kStages = 3;
 

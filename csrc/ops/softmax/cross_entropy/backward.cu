@@ -29,8 +29,8 @@ class RowGradient {
     class_weights_ = class_weights;
   }
 
-  // For the logit of class `first + distance`. Only the second varies within a thread, and is cheap to
-  // compare.
+  // The gradient of the logit of class `first + distance`. Only the second varies within a thread, and is
+  // cheap to compare.
   __device__ Real operator()(Real logit, int64_t first, int distance, Real class_weight) const {
     const int64_t gap = target_ - first;
     const int to_target = gap == int(gap) ? int(gap) : INT_MAX;

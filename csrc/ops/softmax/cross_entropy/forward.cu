@@ -18,8 +18,8 @@ struct KernelParams : ForwardParams {
   void* block_sums;  // [blocks, 2]: of the losses, and of their targets' weights; null without a reduction
 };
 
-// Of some logits of a row. Only smoothing needs the last two: the sums of w (max - x) and of w. A sum of w x
-// would cancel in a row far from zero.
+// What the loss needs to know about some logits of a row. Only smoothing needs the last two: the sums of w
+// (max - x) and of w. A sum of w x would cancel in a row far from zero.
 template <class Real>
 struct Scores {
   softmax::Normalizer<Real> normalizer;
@@ -38,7 +38,7 @@ struct Scores {
     *this = {more.normalizer, gaps_against(more.normalizer.max), weights};
   }
 
-  // For a logit that was added.
+  // Counts a logit towards the smoothing term. `add` must have seen it.
   __device__ void smooth(Real logit, Real weight) {
     gaps += weight * (pivot_of(normalizer.max) - logit), weights += weight;
   }
@@ -102,7 +102,7 @@ class Losses {
     sum_ += loss, weights_ += weight;
   }
 
-  // By every thread of the block.
+  // Every thread of the block must call this.
   __device__ void add_up_block() const {
     if (!params_.block_sums) return;
     __syncthreads();  // the rows' reductions may still be reading the memory that this one uses

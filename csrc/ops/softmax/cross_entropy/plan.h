@@ -7,7 +7,7 @@
 
 namespace paddle_ops::cross_entropy {
 
-// For an inner size of 1.
+// The plan where the inner size is 1.
 inline StreamPlan plan_rows(const Problem& problem, const DeviceLimits& device) {
   return plan_streams({problem.outer, problem.classes, pack_width(problem.input_type, problem.input_type)},
                       device);

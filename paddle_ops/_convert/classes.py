@@ -1,0 +1,68 @@
+"""The subclasses that `convert` makes. Each has the name of its original, and pickles as a way to make it."""
+
+import copyreg
+import functools
+from abc import ABCMeta
+from collections.abc import Callable
+from typing import Any, Generic
+
+from torch.nn import Module
+
+from paddle_ops._convert.blocks import Block
+from paddle_ops._convert.calls import Programs
+from paddle_ops._convert.norms import Norm
+from paddle_ops._convert.reader import Reader
+from paddle_ops.nn._base import ORIGINALS, Ours
+
+
+def has_class_hook(kind: type) -> bool:
+    """Whether making a subclass would run the user's code, which often puts it into a registry."""
+    hooked = (each for each in kind.__mro__[:-1] if "__init_subclass__" in vars(each))
+    return type(kind) not in (type, ABCMeta) or any(each is not Generic for each in hooked)
+
+
+def _subclass(original: type[Module], base: type, rebuild: Callable[..., Module], *arguments: type, **members: Any) -> type[Module]:
+    def reduce(module: Module, protocol: int) -> Any:
+        reduced = original.__reduce_ex__(module, protocol)
+        is_default = reduced[0] in (copyreg.__newobj__, copyreg._reconstructor)  # type: ignore[attr-defined]
+        return (rebuild, arguments, *reduced[2:]) if is_default else reduced
+
+    members |= {"__reduce_ex__": reduce, "__module__": __name__, "__qualname__": original.__qualname__, "__doc__": original.__doc__}
+    subclass = type(original.__name__, (original, base), members)
+    ORIGINALS[subclass] = original
+    return subclass
+
+
+@functools.cache
+def with_our_base(original: type[Module], ours: type) -> type[Module]:
+    """For a subclass of a torch module. Ours comes after it, so that a `super().forward` in there reaches ours."""
+    return _subclass(original, ours, rebuild_with_our_base, original, ours)
+
+
+def rebuild_with_our_base(original: type[Module], ours: type) -> Module:
+    kind = with_our_base(original, ours)
+    return kind.__new__(kind)
+
+
+def recognise(reader: Reader, result: Any) -> Norm | Block:
+    has_products = any(step.op in ("projection", "module", "addmm") for step in reader.steps)
+    return (Block if has_products else Norm)(reader, result)
+
+
+@functools.cache
+def with_reader(original: type[Module]) -> type[Module]:
+    """For another library's module, whose own `forward` runs wherever we have not read a formula of ours."""
+    programs = Programs(recognise, "{original}.forward(root, *args, **kwargs)", original=original)
+
+    @functools.wraps(original.forward)
+    def forward(module: Module, /, *args: Any, **kwargs: Any) -> Any:
+        if args and programs.suit(args[0]):
+            return programs.run(module, args, kwargs)
+        return original.forward(module, *args, **kwargs)
+
+    return _subclass(original, Ours, rebuild_with_reader, original, forward=forward)
+
+
+def rebuild_with_reader(original: type[Module]) -> Module:
+    kind = original if has_class_hook(original) else with_reader(original)
+    return kind.__new__(kind)
