@@ -29,7 +29,7 @@ test: $(VENV)/built
 	$(BIN)/python -m pytest $(ARGS)
 
 quick: $(VENV)/built
-	$(BIN)/python -m pytest --require-gpu tests/test_kernels.py::test_each_strategy_once $(ARGS)
+	$(BIN)/python -m pytest --require-gpu tests/kernels/test_instantiations.py::test_each_strategy_once $(ARGS)
 
 bench: $(VENV)/built
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -39,7 +39,7 @@ sanitize: sanitize-memcheck sanitize-racecheck sanitize-initcheck sanitize-syncc
 # Without the caching allocator each tensor is an allocation of its own, whose bounds the sanitizer knows.
 sanitize-%: $(VENV)/built
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $* --error-exitcode 1 $(TOOL_FLAGS) \
-	  $(BIN)/python tests/paths.py $(PATH_FLAGS) $(ARGS)
+	  PYTHONPATH=tests $(BIN)/python -m support.paths $(PATH_FLAGS) $(ARGS)
 
 # initcheck must see every kernel's writes; the other tools look only at ours.
 sanitize-memcheck sanitize-racecheck sanitize-synccheck: TOOL_FLAGS += --kernel-name kns=paddle_ops

@@ -2,7 +2,6 @@
 
 import argparse
 import csv
-import importlib
 import importlib.metadata
 import importlib.util
 import math
@@ -15,25 +14,57 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.runner import OURS, PEERS, STOCK, Measurement, measure
+from benchmarks.cases import (
+    add_norm,
+    cast,
+    cells,
+    channel_norm,
+    cross_entropy,
+    fc,
+    fc_activations,
+    gated_linear,
+    layer_norm,
+    packed,
+    recurrent,
+    rms_norm,
+    softmax,
+)
+from benchmarks.harness.runner import OURS, PEERS, STOCK, Measurement, measure
 
-OPS = ["gru", "lstm", "rnn", "gru_stacks", "packed", "gru_cell", "lstm_cell"]
-OPS += ["softmax", "cross_entropy", "layer_norm", "rms_norm", "add_norm", "channel_norm"]
-OPS += ["cast", "fc", "fc_activations", "gated_linear"]
-SWEEPS = [
-    "gru_sweep",
-    "lstm_sweep",
-    "stack_sweep",
-    "softmax_sweep",
-    "layer_norm_sweep",
-    "cast_sweep",
-    "fc_sweep",
-]
+OPS = {
+    "gru": [recurrent.case("GRU", *sizes) for sizes in recurrent.GRU_SIZES],
+    "lstm": [recurrent.case("LSTM", *sizes) for sizes in recurrent.LSTM_SIZES],
+    "rnn": [recurrent.case("RNN", *sizes) for sizes in recurrent.LSTM_SIZES],
+    "gru_stacks": [recurrent.case("GRU", *sizes) for sizes in recurrent.STACK_SIZES],
+    "packed": packed.CASES,
+    "gru_cell": cells.cases("GRUCell"),
+    "lstm_cell": cells.cases("LSTMCell"),
+    "softmax": softmax.CASES,
+    "cross_entropy": cross_entropy.CASES,
+    "layer_norm": layer_norm.CASES,
+    "rms_norm": rms_norm.CASES,
+    "add_norm": add_norm.CASES,
+    "channel_norm": channel_norm.CASES,
+    "cast": cast.CASES,
+    "fc": fc.CASES,
+    "fc_activations": fc_activations.CASES,
+    "gated_linear": gated_linear.CASES,
+}
+# A sweep runs an op over many sizes, odd ones too, in search of cliffs.
+SWEEPS = {
+    "gru_sweep": recurrent.sweep("GRU"),
+    "lstm_sweep": recurrent.sweep("LSTM"),
+    "stack_sweep": recurrent.STACK_SWEEP,
+    "softmax_sweep": softmax.SWEEP,
+    "layer_norm_sweep": layer_norm.SWEEP,
+    "cast_sweep": cast.SWEEP,
+    "fc_sweep": fc.SWEEP,
+}
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--ops", nargs="+", choices=OPS + SWEEPS, default=OPS)
+    parser.add_argument("--ops", nargs="+", choices=OPS | SWEEPS, default=list(OPS))
     parser.add_argument("--cases", type=re.compile, default="", help="a regular expression for case names")
     parser.add_argument(
         "--skip",
@@ -79,10 +110,7 @@ def summary(measurements: list[Measurement]) -> str:
 def main() -> None:
     arguments = parse_arguments()
     selected = [
-        (op, case)
-        for op in arguments.ops
-        for case in importlib.import_module(f"benchmarks.{op}").CASES
-        if arguments.cases.search(case.name)
+        (op, case) for op in arguments.ops for case in (OPS | SWEEPS)[op] if arguments.cases.search(case.name)
     ]
     if not selected:
         sys.exit("No case matches: --list prints them all.")

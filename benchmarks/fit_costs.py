@@ -14,9 +14,9 @@ import torch
 from scipy.optimize import least_squares
 
 import paddle_ops as po
-from benchmarks.case import draw_size
-from benchmarks.random_cases import product_sizes
-from benchmarks.timing import Call, device_microseconds, sets_for
+from benchmarks.cases.random_cases import product_sizes
+from benchmarks.harness.case import draw_size
+from benchmarks.harness.timing import Call, device_microseconds, sets_for
 from paddle_ops._loading import extension
 
 Plan = dict[str, Any]

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks.random_cases import DRAWS, Drawn, draw
-from benchmarks.runner import OURS, STOCK, measure
+from benchmarks.cases.random_cases import DRAWS, Drawn, draw
+from benchmarks.harness.runner import OURS, STOCK, measure
 
 # A pass loses if it takes more than this many times torch's time, plus these microseconds.
 SLACK, SLACK_US = 1.1, 1.0

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from matplotlib import pyplot
 
-from benchmarks.case import ROW_TENSORS_MOVED
-from benchmarks.runner import OURS, PEERS, STOCK
-from benchmarks.widths import FEW_ROWS
+from benchmarks.cases.widths import FEW_ROWS
+from benchmarks.harness.case import ROW_TENSORS_MOVED
+from benchmarks.harness.runner import OURS, PEERS, STOCK
 
 HEADLINE_OPS = ["gru", "lstm", "rnn", "softmax", "cross_entropy", "layer_norm", "rms_norm", "cast", "fc"]
 ROW_OPS = ["softmax", "layer_norm"]

@@ -24,7 +24,7 @@ FAMILIES = {
     "Ampere+Tegra": "8.7",
     "Ada": "8.9+PTX",
     "Hopper": "9.0+PTX",
-    "Blackwell": "10.0;10.3;12.0;12.1+PTX",
+    "Blackwell": "10.0;12.0+PTX",  # nvcc 12.8 knows neither 10.3 nor 12.1, and this code runs on those too
     "Blackwell+Tegra": "11.0",
 }
 
@@ -49,14 +49,17 @@ class Toolkit(NamedTuple):
         return [f"-L{folder}" for folder in folders] + [f"-l{library}" for library in libraries]
 
     def architectures_for(self, cards: set[tuple[int, int]]) -> str:
-        """A card that is newer than this nvcc runs the newest PTX."""
-        if not cards:
-            return DEFAULT_ARCHITECTURES
+        """Cards that are older than all that this nvcc knows are left out, so that the others still work."""
         listed = subprocess.check_output([*self.compiler(), "--list-gpu-arch"], text=True)
-        newest = max(divmod(int(number), 10) for number in re.findall(r"compute_(\d+)", listed))
-        names = ["{}.{}".format(*card) for card in sorted({min(card, newest) for card in cards})]
-        # PTX beside 9.0a would take a second compilation.
-        return ";".join(names) + ("" if names[-1] == "9.0" else "+PTX")
+        known = {divmod(int(number), 10) for number in re.findall(r"compute_(\d+)", listed)}
+        names = []
+        for card in sorted(card for card in cards if card >= min(known)):
+            # The code of an x.0 runs on every x.y, and its PTX on every later card.
+            target = card if card in known else max(each for each in known if each < card and not each[1])
+            # 9.0 is the exception, since PTX beside 9.0a would take a second compilation.
+            has_ptx = target[0] < card[0] or (card == max(cards) and card != (9, 0))
+            names.append("{}.{}".format(*target) + "+PTX" * has_ptx)
+        return ";".join(names) or DEFAULT_ARCHITECTURES
 
 
 def targets_of(architectures: str) -> list[str]:

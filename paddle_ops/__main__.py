@@ -3,11 +3,11 @@
 import platform
 import sys
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
+from torch.nn import functional as F
 from torch.utils.benchmark import Timer
 
 import paddle_ops as po
@@ -18,44 +18,87 @@ _LARGEST_ERROR = 0.005
 
 
 class _Case(NamedTuple):
-    name: str
     shapes: list[tuple[int, ...]]
-    ours: Callable[..., Tensor]
-    stock: Callable[..., Tensor]  # of the same operands, in any type and on any device
-    timed: Callable[..., Tensor] | None = None  # what users of torch would call, if that is faster
+    ours: Callable[..., Any]
+    stock: Callable[..., Tensor]  # takes the same operands, in any type and on any device
+    is_torchs: bool = True  # and so worth timing
 
 
-def _stock_gru(x: Tensor, *parameters: Tensor) -> Tensor:
-    hx = x.new_zeros(1, x.shape[1], parameters[1].shape[1])
-    return torch.gru(x, hx, parameters, True, 1, 0.0, False, False, False)[0]
+def _recurrent(kind: type[torch.nn.GRU | torch.nn.LSTM], name: str, steps: int, device: str) -> _Case:
+    module = kind(256, 256, device=device, dtype=torch.float16)
+    names, shapes = zip(*((name, tuple(each.shape)) for name, each in module.named_parameters()), strict=True)
+
+    def stock(x: Tensor, *parameters: Tensor) -> Tensor:
+        if x.is_cuda:  # only timed, and cuDNN is fastest on its module's own weights
+            return module(x)[0]
+        return torch.func.functional_call(module, dict(zip(names, parameters, strict=True)), x)[0]
+
+    return _Case([(steps, 8, 256), *shapes], lambda x, *own: getattr(po, name)(x, None, *own)[0], stock)
 
 
-def _cases(scale: int, device: str) -> list[_Case]:
-    steps, rows, hidden = 4 * scale, 64 * scale, 256
-    module = torch.nn.GRU(hidden, hidden, device=device, dtype=torch.float16)
-    return [
-        _Case(
-            "gru",
-            [(steps, 8, hidden), *(tuple(parameter.shape) for parameter in module.parameters())],
-            lambda x, *parameters: po.gru(x, None, *parameters)[0],
-            _stock_gru,
-            lambda x, *_: module(x)[0],
+def _cases(scale: int, device: str) -> dict[str, _Case]:
+    width, lengths = [4096], [4 * scale] * 8
+    rows, vector, logits = (64 * scale, 4096), (4096,), (scale, 32000)
+    tokens, weight = (64 * scale, 768), (3072, 768)
+
+    def labels(x: Tensor) -> Tensor:
+        return torch.arange(len(x), device=x.device)
+
+    def norm_grad(x: Tensor, grad: Tensor) -> Tensor:
+        statistics = torch.native_layer_norm(x, width, None, None, 1e-5)[1:]
+        return torch.ops.aten.native_layer_norm_backward(grad, x, width, *statistics, None, None, [1, 0, 0])[
+            0
+        ]
+
+    return {
+        "gru": _recurrent(torch.nn.GRU, "gru", 4 * scale, device),
+        "lstm": _recurrent(torch.nn.LSTM, "lstm", 4 * scale, device),
+        "dynamic_gru": _Case(
+            [(sum(lengths), 768), (256, 768)],
+            lambda x, w: po.dynamic_gru(x, lengths, w),
+            lambda x, w: torch.ops.paddle_ops.dynamic_gru(x, torch.tensor(lengths), w),
+            is_torchs=False,
         ),
-        _Case("softmax", [(scale, 32000)], po.softmax, lambda x: x.softmax(-1)),
-        _Case(
-            "layer_norm",
-            [(rows, 4096), (4096,), (4096,)],
-            lambda x, *parameters: po.layer_norm(x, 4096, *parameters),
-            lambda x, *parameters: functional.layer_norm(x, (4096,), *parameters),
+        "softmax": _Case([logits], po.softmax, lambda x: x.softmax(-1)),
+        "log_softmax": _Case([logits], po.log_softmax, lambda x: x.log_softmax(-1)),
+        "cross_entropy": _Case(
+            [logits], lambda x: po.cross_entropy(x, labels(x)), lambda x: F.cross_entropy(x, labels(x))
         ),
-        _Case("cast", [(rows, 4096)], lambda x: po.cast(x, torch.float32), Tensor.float),
-        _Case(
-            "fc",
-            [(rows, 768), (3072, 768), (3072,)],
-            lambda x, weight, bias: po.linear(x, weight, bias, "gelu"),
-            lambda *operands: functional.gelu(functional.linear(*operands)),
+        "layer_norm": _Case(
+            [rows, vector], lambda x, w: po.layer_norm(x, width, w), lambda x, w: F.layer_norm(x, width, w)
         ),
-    ]
+        "rms_norm": _Case(
+            [rows, vector], lambda x, w: po.rms_norm(x, width, w), lambda x, w: F.rms_norm(x, width, w)
+        ),
+        "add_layer_norm": _Case(
+            [rows, rows],
+            lambda x, y: po.add_layer_norm(x, y, width)[0],
+            lambda x, y: F.layer_norm(x + y, width),
+        ),
+        "add_rms_norm": _Case(
+            [rows, rows], lambda x, y: po.add_rms_norm(x, y, width)[0], lambda x, y: F.rms_norm(x + y, width)
+        ),
+        "layer_norm_forward": _Case(
+            [rows], lambda x: po.layer_norm_forward(x)[0], lambda x: F.layer_norm(x, width)
+        ),
+        "layer_norm_grad": _Case(
+            [rows, rows],
+            lambda x, grad: po.layer_norm_grad(grad, x, *po.layer_norm_forward(x)[1:])[0],
+            norm_grad,
+        ),
+        "linear": _Case(
+            [tokens, weight], lambda x, w: po.linear(x, w, None, "gelu"), lambda x, w: F.gelu(F.linear(x, w))
+        ),
+        "gated_linear": _Case(
+            [tokens, weight, weight],
+            po.gated_linear,
+            lambda x, gate, up: F.silu(F.linear(x, gate)) * F.linear(x, up),
+        ),
+        "fc": _Case(
+            [tokens, weight[::-1]], lambda x, w: po.fc(x, w, None, "tanh"), lambda x, w: (x @ w).tanh()
+        ),
+        "cast": _Case([rows], lambda x: po.cast(x, torch.float32), Tensor.float),
+    }
 
 
 def _operands(case: _Case, device: str) -> list[Tensor]:
@@ -77,12 +120,14 @@ def _error(case: _Case, device: str) -> float:
 @torch.no_grad()
 def _speed(case: _Case) -> str:
     operands = _operands(case, "cuda")
-    ours, stock = (
-        1e6
-        * Timer("call(*operands)", globals={"call": call, "operands": operands}).blocked_autorange().median
-        for call in (case.ours, case.timed or case.stock)
-    )
-    return f"{'x'.join(map(str, case.shapes[0])):>12} {ours:9.0f} {stock:9.0f} {stock / ours:8.1f}x"
+
+    def microseconds(call: Callable[..., Tensor]) -> float:
+        timer = Timer("call(*operands)", globals={"call": call, "operands": operands})
+        return 1e6 * timer.blocked_autorange().median
+
+    ours, stock = microseconds(case.ours), case.is_torchs and microseconds(case.stock)
+    own = f"{'x'.join(map(str, case.shapes[0])):>12} {ours:9.0f}"
+    return f"{own} {stock:9.0f} {stock / ours:8.1f}x" if stock else own
 
 
 def _main() -> int:
@@ -100,15 +145,15 @@ def _main() -> int:
 
     torch.manual_seed(0)
     print(
-        f"{'op':11}{'check':7}{'error':>7}",
+        f"{'op':20}{'check':7}{'error':>7}",
         f"{'input':>12} {'ours, us':>9} {'torch, us':>9} {'speed-up':>9}" * has_gpu,
     )
     passed = []
-    for small, large in zip(_cases(2, device), _cases(128, device), strict=True):
+    for (name, small), large in zip(_cases(2, device).items(), _cases(128, device).values(), strict=True):
         error = _error(small, device)
         passed.append(error < _LARGEST_ERROR)
         print(
-            f"{small.name:11}{'ok' if passed[-1] else 'WRONG':7}{error:7.4f}",
+            f"{name:20}{'ok' if passed[-1] else 'WRONG':7}{error:7.4f}",
             _speed(large) if has_gpu else "",
         )
     return 0 if all(passed) else 1

@@ -50,7 +50,15 @@ def _define(schema: str) -> Callable[[Callable[..., Any]], None]:
 
 def _decode(integers: list[int]) -> Options:
     """A recurrent call's options were a list of integers, which grew with each release."""
-    names = ["directions", "has_bias_ih", "has_bias_hh", "reverse", "batch_first", "reset_after", "activation"]
+    names = [
+        "directions",
+        "has_bias_ih",
+        "has_bias_hh",
+        "reverse",
+        "batch_first",
+        "reset_after",
+        "activation",
+    ]
     names += ["gate_activation", "is_cell_module", "is_dynamic_gru", "update_keeps_state", "longest"]
     names += ["wide_states", "cell", "layers", "dropout", "flat_states"]
     decoders: dict[str, Callable[[int], Any]] = {
@@ -60,12 +68,15 @@ def _decode(integers: list[int]) -> Options:
         "dropout": lambda bits: struct.unpack("d", struct.pack("q", bits))[0],
     }
     pairs = zip(names, integers, strict=False)
-    return Options(**{name: decoders.get(name, type(getattr(Options(), name)))(value) for name, value in pairs})
+    return Options(
+        **{name: decoders.get(name, type(getattr(Options(), name)))(value) for name, value in pairs}
+    )
 
 
 @_define(
-    "_rnn_forward(Tensor input, Tensor? hx, Tensor? cx, Tensor[] parameters, Tensor? lengths, Tensor? resets, "
-    "Tensor? batch_sizes, Tensor? kept, SymInt batch, int[] options, bool keep) -> (Tensor, Tensor, Tensor, Tensor)"
+    "_rnn_forward(Tensor input, Tensor? hx, Tensor? cx, Tensor[] parameters, Tensor? lengths, Tensor? "
+    "resets, Tensor? batch_sizes, Tensor? kept, SymInt batch, int[] options, bool keep) -> (Tensor, Tensor, "
+    "Tensor, Tensor)"
 )
 def _(*arguments: Any) -> Any:
     return _operators._recurrence_forward(*arguments[:9], *_decode(arguments[9]), arguments[10])
@@ -73,45 +84,59 @@ def _(*arguments: Any) -> Any:
 
 @_define(
     "_rnn_backward(Tensor? grad_output, Tensor? grad_h_n, Tensor? grad_c_n, Tensor output, Tensor saved, "
-    "Tensor input, Tensor? hx, Tensor? cx, Tensor[] parameters, Tensor? lengths, Tensor? resets, "
-    "Tensor? batch_sizes, Tensor? kept, int[] options, int wanted) -> Tensor[]"
+    "Tensor input, Tensor? hx, Tensor? cx, Tensor[] parameters, Tensor? lengths, Tensor? resets, Tensor? "
+    "batch_sizes, Tensor? kept, int[] options, int wanted) -> Tensor[]"
 )
 def _(*arguments: Any) -> Any:
-    return _operators._recurrence_backward(*arguments[5:13], 0, *_decode(arguments[13]), *arguments[:5], arguments[14])
+    return _operators._recurrence_backward(
+        *arguments[5:13], 0, *_decode(arguments[13]), *arguments[:5], arguments[14]
+    )
 
 
 @_define(
-    "_gru_forward(Tensor input, Tensor? hx, Tensor[] parameters, Tensor? lengths, Tensor? resets, int[] options, "
-    "bool keep) -> (Tensor, Tensor, Tensor)"
+    "_gru_forward(Tensor input, Tensor? hx, Tensor[] parameters, Tensor? lengths, Tensor? resets, int[] "
+    "options, bool keep) -> (Tensor, Tensor, Tensor)"
 )
-def _(input: Tensor, hx: Any, parameters: Any, lengths: Any, resets: Any, options: list[int], keep: bool) -> Any:
+def _(
+    input: Tensor, hx: Any, parameters: Any, lengths: Any, resets: Any, options: list[int], keep: bool
+) -> Any:
     known = _decode(options)
     batch = lengths.shape[0] if known.is_dynamic_gru else input.shape[0 if known.batch_first else 1]
-    output, h_n, _, gates = _operators._rnn_forward(input, hx, None, parameters, lengths, resets, None, None, batch, options, keep)
+    output, h_n, _, gates = _operators._rnn_forward(
+        input, hx, None, parameters, lengths, resets, None, None, batch, options, keep
+    )
     return output, h_n, gates
 
 
 @_define(
-    "_gru_backward(Tensor? grad_output, Tensor? grad_final_state, Tensor output, Tensor gates, Tensor input, "
-    "Tensor? hx, Tensor[] parameters, Tensor? lengths, Tensor? resets, int[] options, int wanted) -> Tensor[]"
+    "_gru_backward(Tensor? grad_output, Tensor? grad_final_state, Tensor output, Tensor gates, Tensor "
+    "input, Tensor? hx, Tensor[] parameters, Tensor? lengths, Tensor? resets, int[] options, int wanted) -> "
+    "Tensor[]"
 )
 def _(*arguments: Any) -> Any:
     options, wanted = arguments[9:]
     with_bit_for_cx = wanted & 3 | wanted >> 2 << 3
-    return _operators._rnn_backward(*arguments[:2], None, *arguments[2:6], None, *arguments[6:9], None, None, options, with_bit_for_cx)
+    return _operators._rnn_backward(
+        *arguments[:2], None, *arguments[2:6], None, *arguments[6:9], None, None, options, with_bit_for_cx
+    )
 
 
 @_define(
-    "_gru_layer(Tensor input, Tensor? hx, Tensor[] parameters, bool has_biases, Tensor? lengths, Tensor? resets, "
-    "bool batch_first, bool reset_after, str activation, str gate_activation) -> (Tensor, Tensor)"
+    "_gru_layer(Tensor input, Tensor? hx, Tensor[] parameters, bool has_biases, Tensor? lengths, Tensor? "
+    "resets, bool batch_first, bool reset_after, str activation, str gate_activation) -> (Tensor, Tensor)"
 )
-def _(input: Tensor, hx: Any, parameters: Any, has_biases: bool, lengths: Any, resets: Any, *options: Any) -> Any:
+def _(
+    input: Tensor, hx: Any, parameters: Any, has_biases: bool, lengths: Any, resets: Any, *options: Any
+) -> Any:
     bidirectional = len(parameters) > (4 if has_biases else 2)
     tensors = (input, hx, None, parameters, lengths, resets, None)
     return tuple(_operators._rnn_layers("GRU", *tensors, 0, has_biases, 1, 0.0, bidirectional, *options))
 
 
-@_define("_gru_cell(Tensor input, Tensor? hx, Tensor weight_ih, Tensor weight_hh, Tensor? bias_ih, Tensor? bias_hh) -> Tensor")
+@_define(
+    "_gru_cell(Tensor input, Tensor? hx, Tensor weight_ih, Tensor weight_hh, Tensor? bias_ih, Tensor? "
+    "bias_hh) -> Tensor"
+)
 def _(input: Tensor, hx: Any, *parameters: Any) -> Any:
     return _operators._rnn_cell("GRU", input, hx, None, *parameters)[0]
 
@@ -124,19 +149,21 @@ def _(input: Tensor, dim: int, log: bool) -> Any:
     return formulas._softmax_forward(input, dim, log, input.dtype)
 
 
-_define("_reference_linear(Tensor input, Tensor weight, Tensor? bias, str activation) -> Tensor")(formulas.linear)
+_define("_reference_linear(Tensor input, Tensor weight, Tensor? bias, str activation) -> Tensor")(
+    formulas.linear
+)
 _define(
-    "_reference_layer_norm(Tensor input, Tensor? weight, Tensor? bias, float eps, SymInt axis, ScalarType dtype) "
-    "-> (Tensor, Tensor, Tensor)"
+    "_reference_layer_norm(Tensor input, Tensor? weight, Tensor? bias, float eps, SymInt axis, ScalarType "
+    "dtype) -> (Tensor, Tensor, Tensor)"
 )(lambda *arguments: formulas._layer_norm_forward(*arguments, True))
 _define(
-    "_reference_layer_norm_grad(Tensor grad_output, Tensor input, Tensor mean, Tensor variance, Tensor? weight, "
-    "float eps, SymInt axis, ScalarType parameter_dtype) -> (Tensor, Tensor, Tensor)"
+    "_reference_layer_norm_grad(Tensor grad_output, Tensor input, Tensor mean, Tensor variance, Tensor? "
+    "weight, float eps, SymInt axis, ScalarType parameter_dtype) -> (Tensor, Tensor, Tensor)"
 )(lambda *arguments: formulas._layer_norm_backward(*arguments, [True] * 3))
 _define(
-    "_reference_gru(Tensor input, Tensor? hx, Tensor weight_ih, Tensor weight_hh, Tensor? bias_ih, Tensor? bias_hh, "
-    "Tensor? lengths, Tensor? resets, bool reverse, bool batch_first, bool reset_after, str activation, "
-    "str gate_activation) -> (Tensor, Tensor)"
+    "_reference_gru(Tensor input, Tensor? hx, Tensor weight_ih, Tensor weight_hh, Tensor? bias_ih, Tensor? "
+    "bias_hh, Tensor? lengths, Tensor? resets, bool reverse, bool batch_first, bool reset_after, str "
+    "activation, str gate_activation) -> (Tensor, Tensor)"
 )(_operators.gru)
 _define("_reference_softmax_grad(Tensor grad_output, Tensor output, SymInt dim, bool log) -> Tensor")(
     lambda grad, *arguments: formulas._softmax_backward(grad, *arguments, widen(grad).dtype)
@@ -148,15 +175,20 @@ _define("_reference_softmax_grad(Tensor grad_output, Tensor output, SymInt dim, 
     "Tensor? saved, str activation) -> (Tensor?, Tensor?, Tensor)"
 )
 def _(grad: Any, grad_preactivation: Any, input: Any, weight: Any, saved: Any, activation: str) -> Any:
-    return formulas._fc_backward(grad, input, weight, saved, ACTIVATIONS.index(activation), False, True, grad_preactivation)
+    return formulas._fc_backward(
+        grad, input, weight, saved, ACTIVATIONS.index(activation), False, True, grad_preactivation
+    )
 
 
 @_define(
-    "_reference_dynamic_gru(Tensor input, Tensor lengths, Tensor weight, Tensor? bias, Tensor? h0, bool reverse, "
-    "bool origin_mode, str activation, str gate_activation) -> (Tensor, Tensor)"
+    "_reference_dynamic_gru(Tensor input, Tensor lengths, Tensor weight, Tensor? bias, Tensor? h0, bool "
+    "reverse, bool origin_mode, str activation, str gate_activation) -> (Tensor, Tensor)"
 )
 def _(input: Tensor, lengths: Tensor, weight: Tensor, bias: Any, h0: Any, reverse: bool, *cell: Any) -> Any:
-    options = Options("GRU", 1, 1, bias is not None, False, False, reverse, False, 0.0, False, *cell, is_dynamic_gru=True)
+    named = dict(zip(("update_keeps_state", "activation", "gate_activation"), cell, strict=True))
+    options = Options(
+        has_bias_ih=bias is not None, reverse=reverse, reset_after=False, is_dynamic_gru=True, **named
+    )
     states, parameters = [] if h0 is None else [h0[None]], [weight] if bias is None else [weight, bias]
     output, h_n = recurrence.run_layers(input, states, parameters, lengths, None, None, None, options, False)
     return output, h_n[0]

@@ -1,5 +1,9 @@
+import contextlib
+
 import pytest
 import torch
+
+from support.cpu_kernels import cpu_kernels
 
 
 def pytest_addoption(parser):
@@ -30,6 +34,13 @@ def device(request):
 def kernel_device(request):
     """Meta tensors take the kernels' route through autograd and the tracers, and need no GPU."""
     return request.param
+
+
+@pytest.fixture(params=["cpu_kernels", pytest.param("cuda", marks=pytest.mark.gpu)])
+def computing_device(request):
+    """Both take the kernels' route, and compute values."""
+    with contextlib.nullcontext() if request.param == "cuda" else cpu_kernels():
+        yield request.param.removesuffix("_kernels")
 
 
 @pytest.fixture

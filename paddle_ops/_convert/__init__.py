@@ -7,7 +7,7 @@ by reader.py, and recognised by norms.py, blocks.py and losses.py.
 import inspect
 import itertools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.nn import Module
@@ -16,7 +16,9 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from paddle_ops import nn
 from paddle_ops._convert import classes, foreign, losses
-from paddle_ops._convert.type_tests import static_attribute, tested_modules
+from paddle_ops._convert.foreign import SKIPPED, Outcome
+from paddle_ops._convert.source import static_attribute
+from paddle_ops._convert.type_tests import tested_modules
 from paddle_ops._interop.internals import flatten_weights, is_bare, registered
 from paddle_ops.nn._base import CONVERTED, Ours, change_class, class_of, has_hidden_forward, original_of
 from paddle_ops.nn._linear import activation_of
@@ -26,9 +28,8 @@ _Model = TypeVar("_Model", bound=Module)
 
 _OURS: dict[type[Module], type[Ours]] = {getattr(torch.nn, name): getattr(nn, name) for name in nn.__all__}
 # torch's recurrent layers call these methods, and ours do not.
-_RECURRENT_METHODS = ("check_input", "check_forward_args", "check_hidden_size", "permute_hidden")
-_RECURRENT_METHODS += ("get_expected_hidden_size", "get_expected_cell_size")  # type: ignore[assignment]
-_SKIPPED = "was named by skip"
+_RECURRENT_METHODS = ["check_input", "check_forward_args", "check_hidden_size", "permute_hidden"]
+_RECURRENT_METHODS += ["get_expected_hidden_size", "get_expected_cell_size"]
 
 
 class Change(NamedTuple):
@@ -62,11 +63,14 @@ def convert(
     """
     _check_model("convert", model)
     every_name = list(_walk(model))
-    modules = {id(module): (name, module) for name, module in reversed(every_name)}
-    named = [modules[key] for key in dict.fromkeys(id(module) for _, module in every_name)]
-    # Why a module must keep its class.
-    kept = {key: f"has its exact class tested by {owner}" for key, owner in tested_modules(model, [module for _, module in named]).items()}
-    kept |= {id(module): _SKIPPED for name, module in every_name if skip and skip(name, module)}
+    first_names: dict[int, tuple[str, Module]] = {}
+    for name, module in every_name:
+        first_names.setdefault(id(module), (name, module))
+    named = first_names.values()
+    # Why a module must keep its class, by its `id`.
+    tested = tested_modules([module for _, module in named])
+    kept = {key: f"has its exact class tested by {owner}" for key, owner in tested.items()}
+    kept |= {id(module): SKIPPED for name, module in every_name if skip and skip(name, module)}
 
     changes = [Change(name, *found) for name, module in named if (found := _convert_layer(module, kept))]
     for name, module in named if fuse else ():
@@ -75,15 +79,16 @@ def convert(
         elif found := _fuse_block(module, kept):
             changes.append(Change(name, *found))
     foreign.convert_siblings([module for _, module in named if id(module) not in kept])
-    for change in changes if report else ():
-        report(change)  # type: ignore[misc]
+    if report:
+        for change in changes:
+            report(change)
     return model
 
 
 def revert(model: _Model) -> _Model:
     """Undoes `convert`, in place, for tools that match torch's exact classes. Returns `model`.
 
-    Modules that were built from `paddle_ops.nn` stay. So does one whose `forward` was since wrapped in a closure.
+    Modules built from `paddle_ops.nn` stay. So does one whose `forward` has since been wrapped in a closure.
     """
     _check_model("revert", model)
     for _, module in _walk(model):
@@ -109,26 +114,28 @@ def _check_model(function: str, model: object) -> None:
 def _walk(module: Module, name: str = "", ancestors: tuple[int, ...] = ()) -> Iterator[tuple[str, Module]]:
     """Each module under each of its names. `named_modules` could be the user's own."""
     yield name, module
-    children = () if issubclass(type(module), torch.jit.ScriptModule) else registered(module, "modules").items()
+    children = (
+        () if issubclass(type(module), torch.jit.ScriptModule) else registered(module, "modules").items()
+    )
     for own, child in children:
         if child is not None and id(child) not in (path := (*ancestors, id(module))):
             yield from _walk(child, f"{name}.{own}" if name else own, path)
 
 
-def _adopt(module: Module, stock: type, ours: type[Ours]) -> None:
+def _adopt(module: Module, stock: type, ours: Any) -> None:
     kind = class_of(module)
     ours._meet_torchs_tools()
     change_class(module, ours if kind is stock else classes.with_our_base(kind, ours))
     vars(module)[CONVERTED] = True
 
 
-def _convert_layer(module: Module, kept: dict[int, str]) -> tuple[str, str] | None:
+def _convert_layer(module: Module, kept: dict[int, str]) -> Outcome | None:
     kind, label = class_of(module), type(module).__name__
     if issubclass(kind, Ours):
         return None
     stock = next((stock for stock in _OURS if issubclass(kind, stock)), None)
     if stock is None or not _reaches_forward(module, stock):
-        return foreign.convert_layer(module, kept.get(id(module)), is_stocks_subclass=stock is not None)
+        return foreign.convert_layer(module, kept.get(id(module)), stock)
     if reason := kept.get(id(module)) or _reason_to_keep(module, stock):
         return "skipped", f"{label} {reason}"
     _adopt(module, stock, _OURS[stock])
@@ -141,7 +148,11 @@ def _own_classes(module: Module, stock: type) -> list[type]:
 
 def _reaches_forward(module: Module, stock: type[Module]) -> bool:
     """Whether calls end in `stock.forward` by a way that a change of class diverts."""
-    forwards = (inspect.unwrap(vars(kind)["forward"]) for kind in _own_classes(module, stock) if "forward" in vars(kind))
+    forwards = (
+        inspect.unwrap(vars(kind)["forward"])
+        for kind in _own_classes(module, stock)
+        if "forward" in vars(kind)
+    )
     return not has_hidden_forward(module) and all(
         inspect.isfunction(forward) and "super" in forward.__code__.co_names for forward in forwards
     )
@@ -157,15 +168,16 @@ def _reason_to_keep(module: Module, stock: type[Module]) -> str | None:
         return foreign.CLASS_HOOK
     if issubclass(kind, torch.nn.RNNBase):
         owners = [module, *_own_classes(module, stock)]
-        return next((f"has its own {name}" for name in _RECURRENT_METHODS if any(name in vars(each) for each in owners)), None)
+        replaced = (name for name in _RECURRENT_METHODS if any(name in vars(each) for each in owners))
+        return next((f"has its own {name}" for name in replaced), None)
     return None
 
 
-def _fuse_block(module: Module, kept: dict[int, str]) -> tuple[str, str] | None:
-    if losses.has_causal_loss(module) and kept.get(id(module)) != _SKIPPED:
+def _fuse_block(module: Module, kept: dict[int, str]) -> Outcome | None:
+    if losses.has_causal_loss(module) and kept.get(id(module)) != SKIPPED:
         losses.fuse(module)
         return "fused", "the cast of the logits into the loss"
-    return foreign.fuse_block(module, kept, _SKIPPED)
+    return foreign.fuse_block(module, kept)
 
 
 def _fuse_sequential(prefix: str, sequence: Module, kept: dict[int, str]) -> list[Change]:
@@ -176,22 +188,30 @@ def _fuse_sequential(prefix: str, sequence: Module, kept: dict[int, str]) -> lis
         return []
     own_reason = kept.get(id(sequence)) or (foreign.CLASS_HOOK if classes.has_class_hook(kind) else None)
     changes, fused = [], list(vars(sequence).get(FUSED_LINEARS, ()))
-    for (name, linear), (next_name, activation) in itertools.pairwise(registered(sequence, "modules").items()):
+    for (name, linear), (next_name, activation) in itertools.pairwise(
+        registered(sequence, "modules").items()
+    ):
         is_pair = issubclass(type(linear), nn.Linear) and type(activation) in ACTIVATION_MODULES
         if not is_pair or activation_of(linear) or name in fused:
             continue
         if own_reason:
             reason = f"its Sequential {own_reason}"
-        elif kept.get(id(activation)) == _SKIPPED:
-            reason = f"it {_SKIPPED}"
+        elif kept.get(id(activation)) == SKIPPED:
+            reason = f"it {SKIPPED}"
         elif fusable_activation(linear, activation):
             fused.append(name)
-            changes.append(Change(prefix + next_name, "fused", f"{type(activation).__name__} into {prefix}{name}"))
+            changes.append(
+                Change(prefix + next_name, "fused", f"{type(activation).__name__} into {prefix}{name}")
+            )
             continue
         else:
             is_hooked = not (is_bare(linear) and is_bare(activation))
             reason = "one of them is hooked or wrapped" if is_hooked else "one of them has its own forward"
-        changes.append(Change(prefix + next_name, "skipped", f"{type(activation).__name__} is not fused, because {reason}"))
+        changes.append(
+            Change(
+                prefix + next_name, "skipped", f"{type(activation).__name__} is not fused, because {reason}"
+            )
+        )
     if fused:
         if not is_ours:
             _adopt(sequence, torch.nn.Sequential, Sequential)

@@ -45,7 +45,9 @@ class Polynomial:
 
     def __mul__(self, other: "Polynomial | float") -> "Polynomial":
         pairs = itertools.product(self.terms.items(), _lift(other).terms.items())
-        return _sum([(frozenset((Counter(dict(a)) + Counter(dict(b))).items()), c * d) for (a, c), (b, d) in pairs])
+        return _sum(
+            [(frozenset((Counter(dict(a)) + Counter(dict(b))).items()), c * d) for (a, c), (b, d) in pairs]
+        )
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -53,7 +55,7 @@ class Polynomial:
         if not isinstance(exponent, int | float):
             raise Unreadable("it has a tensor for an exponent")
         if exponent in range(1, _HIGHEST_EXPANDED_POWER + 1):
-            return math.prod([self] * int(exponent))  # type: ignore[arg-type, return-value]
+            return math.prod([self] * int(exponent))  # type: ignore[return-value]
         match self.as_atom():
             case ("power", base, 0.5) if exponent == -1:
                 return base**-0.5
@@ -111,7 +113,9 @@ _ELEMENTWISE: dict[str, Callable[..., Polynomial]] = {
 }
 
 
-def call_known(function: Callable[..., Any] | None, op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_known(
+    function: Callable[..., Any] | None, op: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
     """Calls our version of an operation, if there is one, and if it takes these arguments."""
     if function is None:
         raise Unreadable(f"it calls {op}")

@@ -1,13 +1,14 @@
-"""Python's attribute lookup, done by hand: it runs none of the user's code, and guards each place it looks."""
+"""Python's attribute lookup, which here runs none of the user's code, and guards each place it looks."""
 
 from dataclasses import dataclass
-from types import FunctionType, ModuleType
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch.nn import Module
 
 from paddle_ops._convert.program import ABSENT, Bound, Program, Unreadable, Value
+from paddle_ops._convert.source import static_attribute
 from paddle_ops._interop.internals import MODULE_REGISTRIES
 
 
@@ -46,12 +47,22 @@ class Attributes(Program):
             raise Unreadable(f"it reads the private name {name}")
         if issubclass(type(owner), ModuleType):
             found = self.entry(vars(owner), self.constant(vars(owner)), name)
+        elif type(owner) is type:  # as in `nn.LayerNorm.forward(self, x)`
+            found = self.class_attribute(owner, name)
+            example = found.example if type(found) is Value else found
+            found = found if type(example) is FunctionType else self._bind(found, None)
+        elif type(owner) is SimpleNamespace:
+            found = getattr(owner, name, ABSENT)
         elif type(owner) is Super and name == "__getattribute__":
             found = self.class_attribute(type(owner.instance.example), name, owner.kind)
             return Bound(object.__getattribute__ if found is ABSENT else found, (owner.instance,))
         elif type(owner) is Super:
-            found = self._bind(self.class_attribute(type(owner.instance.example), name, owner.kind), owner.instance)
-        elif type(owner) is Value and not issubclass(type(owner.example), (FunctionType, dict, list, str, tuple)):
+            found = self._bind(
+                self.class_attribute(type(owner.instance.example), name, owner.kind), owner.instance
+            )
+        elif type(owner) is Value and not issubclass(
+            type(owner.example), (FunctionType, dict, list, str, tuple)
+        ):
             return self._instance_attribute(owner, name)
         else:
             found = ABSENT
@@ -63,7 +74,11 @@ class Attributes(Program):
         kind = type(owner.example)
         lookup = self.class_attribute(kind, "__getattribute__")
         try:
-            return self.plain_attribute(owner, name) if lookup is ABSENT else self.call(lookup, (owner, name), {})
+            return (
+                self.plain_attribute(owner, name)
+                if lookup is ABSENT
+                else self.call(lookup, (owner, name), {})
+            )
         except Absent:
             fallback = self.class_attribute(kind, "__getattr__")
             if fallback is ABSENT:
@@ -86,7 +101,7 @@ class Attributes(Program):
         if type(in_class) is Value and hasattr(type(in_class.example), "__set__"):
             return self._bind(in_class, owner)
         # A class with a `__getattribute__` of its own must not be asked for its `__dict__`.
-        is_usual = kind.__getattribute__ is object.__getattribute__
+        is_usual = static_attribute(kind, "__getattribute__") is object.__getattribute__
         code = f"{owner.name}.__dict__" if is_usual else f"object.__getattribute__({owner.name}, '__dict__')"
         found = self.entry(object.__getattribute__(owner.example, "__dict__"), code, name)
         found = self._bind(in_class, owner) if found is ABSENT else found
@@ -94,12 +109,12 @@ class Attributes(Program):
             raise Absent(f"it has no attribute {name}")
         return found
 
-    def _bind(self, member: Any, owner: Value) -> Any:
+    def _bind(self, member: Any, owner: Value | None) -> Any:
         """What a class's member is when an instance is asked for it."""
         example = member.example if type(member) is Value else member
         if type(example) is FunctionType:
             return Bound(member, (owner,))
-        if type(example) is property:
+        if type(example) is property and owner:
             return self.call(self.load(example.fget, f"{member.name}.fget"), (owner,), {})
         if type(example) is staticmethod:
             return self.load(example.__func__, f"{member.name}.__func__")

@@ -13,7 +13,7 @@ from paddle_ops._interop.routing import formulas, route
 from paddle_ops._interop.tracers import outside_graphs
 from paddle_ops._loading import extension
 
-# A model needs a program for each width, dtype and mode of a class. Each that does not fit costs a call 0.3 us.
+# A model needs a program for each width, dtype and mode of a class. The oldest go beyond this count.
 _MOST_PROGRAMS = 32
 
 
@@ -55,7 +55,10 @@ class Programs:
         return self._own_program(Reader())(root, args, kwargs) if result is MISS else result
 
     def _own_program(self, reader: Reader) -> Callable[..., Any]:
-        return reader.compile([], self._own_code.format(**{name: reader.constant(each) for name, each in self._constants.items()}))
+        return reader.compile(
+            [],
+            self._own_code.format(**{name: reader.constant(each) for name, each in self._constants.items()}),
+        )
 
 
 @outside_graphs

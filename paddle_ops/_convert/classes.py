@@ -10,7 +10,7 @@ from torch.nn import Module
 
 from paddle_ops._convert.blocks import Block
 from paddle_ops._convert.calls import Programs
-from paddle_ops._convert.norms import Norm
+from paddle_ops._convert.norm_calls import Norm
 from paddle_ops._convert.reader import Reader
 from paddle_ops.nn._base import ORIGINALS, Ours
 
@@ -21,13 +21,16 @@ def has_class_hook(kind: type) -> bool:
     return type(kind) not in (type, ABCMeta) or any(each is not Generic for each in hooked)
 
 
-def _subclass(original: type[Module], base: type, rebuild: Callable[..., Module], *arguments: type, **members: Any) -> type[Module]:
+def _subclass(
+    original: type[Module], base: type, rebuild: Callable[..., Module], *arguments: type, **members: Any
+) -> type[Module]:
     def reduce(module: Module, protocol: int) -> Any:
         reduced = original.__reduce_ex__(module, protocol)
         is_default = reduced[0] in (copyreg.__newobj__, copyreg._reconstructor)  # type: ignore[attr-defined]
         return (rebuild, arguments, *reduced[2:]) if is_default else reduced
 
-    members |= {"__reduce_ex__": reduce, "__module__": __name__, "__qualname__": original.__qualname__, "__doc__": original.__doc__}
+    members |= {"__module__": __name__, "__qualname__": original.__qualname__, "__doc__": original.__doc__}
+    members["__reduce_ex__"] = reduce
     subclass = type(original.__name__, (original, base), members)
     ORIGINALS[subclass] = original
     return subclass
@@ -35,11 +38,11 @@ def _subclass(original: type[Module], base: type, rebuild: Callable[..., Module]
 
 @functools.cache
 def with_our_base(original: type[Module], ours: type) -> type[Module]:
-    """For a subclass of a torch module. Ours comes after it, so that a `super().forward` in there reaches ours."""
+    """Puts ours behind a subclass of a torch module, so that a `super().forward` in there reaches ours."""
     return _subclass(original, ours, rebuild_with_our_base, original, ours)
 
 
-def rebuild_with_our_base(original: type[Module], ours: type) -> Module:
+def rebuild_with_our_base(original: type, ours: type) -> Module:
     kind = with_our_base(original, ours)
     return kind.__new__(kind)
 
@@ -63,6 +66,10 @@ def with_reader(original: type[Module]) -> type[Module]:
     return _subclass(original, Ours, rebuild_with_reader, original, forward=forward)
 
 
-def rebuild_with_reader(original: type[Module]) -> Module:
+def is_read(kind: type) -> bool:
+    return kind.__module__ == __name__ and "forward" in vars(kind)
+
+
+def rebuild_with_reader(original: Any) -> Module:
     kind = original if has_class_hook(original) else with_reader(original)
     return kind.__new__(kind)

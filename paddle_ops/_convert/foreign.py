@@ -4,9 +4,11 @@ A module is read here for a made-up input, only to choose its class and to repor
 each call, by a reading of that call.
 """
 
+import dis
 import inspect
+import re
 from collections.abc import Callable, Iterator
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -17,36 +19,40 @@ from paddle_ops._convert import classes
 from paddle_ops._convert.blocks import Block
 from paddle_ops._convert.program import MISS, Unreadable
 from paddle_ops._convert.reader import Reader
-from paddle_ops._convert.source import nested_code
-from paddle_ops._convert.type_tests import static_attribute
+from paddle_ops._convert.source import names_in, static_attribute
 from paddle_ops._interop.internals import registered, unobserved
 from paddle_ops.nn._base import ORIGINALS, Ours, change_class, class_of, has_hidden_forward
 
+# An action and its detail, for the report.
+Outcome = tuple[str, str]
+
 CLASS_HOOK = "has a metaclass or an __init_subclass__, which a subclass of ours would run"
+SKIPPED = "was named by skip"
 # Modules that a user might expect to gain, and why they do not.
 _OUT_OF_REACH: dict[type, str] = {
     torch.nn.Softmax2d: "has no kernel",
     torch.nn.Softmin: "has no kernel",
     torch.jit.ScriptModule: "is already compiled to TorchScript",
 }
-_LAYER_WORDS = ("Norm", "Conv1D", "Linear")
-_CELL_WORDS = ("Cell", "GRU", "LSTM", "RNN")
-_ACTIVATION_WORDS = ("act", "relu", "gelu", "silu", "swish", "tanh", "sigmoid", "nonlin")
-# Where the width lies in the inputs that are tried: last in sequences, second in images.
+# These names decide only what the report mentions, and never what is taken.
+_LAYER_NAME = re.compile("Norm|Conv1D")
+_CELL_NAME = re.compile("(Cell|GRU|LSTM|RNN)$")
+_ACTIVATION_NAME = re.compile("(^|_)act|activation|relu|gelu|silu|swish|tanh|sigmoid|nonlin", re.IGNORECASE)
+# The rank of each input that is tried, and where its width lies: last in sequences, second in images.
 _LAYOUTS = ((3, -1), (4, 1), (4, -1), (3, 1), (2, -1), (5, 1), (5, -1))
 
 
 class _Verdict(NamedTuple):
     is_taken: bool
-    detail: str  # what it is, or why it is left
-    children: tuple[str, ...] = ()  # those that are fused
+    detail: str  # what is fused, or why the module is left
+    fused_children: tuple[str, ...] = ()
 
 
+# A class is read once for each state of its modules that the guards tell apart.
 _verdicts: dict[type, list[Callable[..., Any]]] = {}
 
 
 def _judge(module: Module, args: tuple[Any, ...]) -> _Verdict:
-    """Reads a class once for each state of its modules, as the guards tell those apart."""
     known = _verdicts.setdefault(type(module), [])
     for program in known:
         if (verdict := program(module, args, {})) is not MISS:
@@ -54,7 +60,7 @@ def _judge(module: Module, args: tuple[Any, ...]) -> _Verdict:
     reader = Reader()
     try:
         recipe = classes.recognise(reader, reader.read(module, args, {}))
-        verdict = _describe(module, recipe) if isinstance(recipe, Block) else _Verdict(True, str(recipe))
+        verdict = _describe(module, recipe) if isinstance(recipe, Block) else _Verdict(True, "")
     except Unreadable as error:
         verdict = _Verdict(False, str(error))
     known.append(reader.compile([], reader.constant(verdict)))
@@ -63,17 +69,24 @@ def _judge(module: Module, args: tuple[Any, ...]) -> _Verdict:
 
 def _describe(module: Module, block: Block) -> _Verdict:
     names = {id(child): name for name, child in registered(module, "modules").items()}
-    details, children = [], []
-    for activation, parts in block.descriptions:
-        own = [names.get(id(part.example), "a Linear") for part in parts]
-        is_gate = block.is_gate(parts)
-        details.append(f"{' and '.join([own[1] if len(own) > 1 + is_gate else activation, *own[-1:] * is_gate])} into {own[0]}")
-        children += own
+    details: list[str] = []
+    children: list[str] = []
+    for fusion in block.fusions:
+        parts = (fusion.projection, fusion.activation_module, fusion.up)
+        projection, activation, up = own = [
+            each and names.get(id(each.example), "a Linear") for each in parts
+        ]
+        details.append(f"{activation or fusion.activation}{f' and {up}' if up else ''} into {projection}")
+        children += filter(None, own)
     return _Verdict(True, ", ".join(details), tuple(children))
 
 
+def _forward_of(module: Module) -> Any:
+    return inspect.unwrap(static_attribute(type(module), "forward"))
+
+
 def _inputs(module: Module, width: int) -> Iterator[tuple[Tensor, ...]]:
-    forward = inspect.unwrap(static_attribute(type(module), "forward"))
+    forward = _forward_of(module)
     count = max(1, forward.__code__.co_argcount - 1 - len(forward.__defaults__ or ()))
     for rank, axis in _LAYOUTS:
         shape = [2] * rank
@@ -93,9 +106,10 @@ def _first_verdict(module: Module, width: int) -> _Verdict:
 
 
 def _is_foreign(module: Module) -> bool:
-    forward = static_attribute(type(module), "forward")
-    is_torchs = class_of(module).__module__.startswith("torch.")
-    return type(forward) is FunctionType and type(inspect.unwrap(forward)) is FunctionType and not is_torchs and not issubclass(type(module), Ours)
+    if class_of(module).__module__.startswith("torch.") or issubclass(type(module), Ours):
+        return False
+    is_function = type(static_attribute(type(module), "forward")) is FunctionType
+    return is_function and type(_forward_of(module)) is FunctionType
 
 
 def _obstacle(module: Module) -> str | None:
@@ -109,71 +123,76 @@ def _adopt(module: Module) -> None:
     change_class(module, classes.with_reader(class_of(module)))
 
 
-def _names_in_code(module: Module) -> set[str]:
-    forward = inspect.unwrap(static_attribute(type(module), "forward"))
-    return {name for code in nested_code(forward.__code__) for name in code.co_names}
+def _members(module: Module, registry: str) -> list[Any]:
+    return [each for each in registered(module, registry).values() if each is not None]
 
 
-def convert_layer(module: Module, reason_to_keep: str | None, is_stocks_subclass: bool) -> tuple[str, str] | None:
-    """Takes a norm or a `Conv1D`. Returns the action and detail for the report, if the module belongs there."""
+def _shapes(module: Module) -> list[torch.Size]:
+    return [each.shape for each in _members(module, "parameters") if type(each) is torch.nn.Parameter]
+
+
+def convert_layer(module: Module, reason_to_keep: str | None, stock: type | None) -> Outcome | None:
+    """Takes a norm or a `Conv1D`. `stock` is the class of torch's whose `forward` the module replaces."""
     kind, label = class_of(module), type(module).__name__
     reason = next((reason for other, reason in _OUT_OF_REACH.items() if issubclass(kind, other)), None)
-    is_leaf = not any(child is not None for child in registered(module, "modules").values())
-    is_expected = is_stocks_subclass or (is_leaf and any(word in label for word in _LAYER_WORDS) and not kind.__module__.startswith("torch."))
-    if reason is None and _is_foreign(module):
-        parameters = [each for each in registered(module, "parameters").values() if each is not None]
-        if is_leaf and (is_expected or parameters or {"mean", "layer_norm", "rms_norm"} & _names_in_code(module)):
-            width = next((each.shape[0] if each.dim() == 2 else each.numel() for each in parameters if type(each) in (Tensor, torch.nn.Parameter)), 2)
-            verdict = _first_verdict(module, width)
-            reason = reason_to_keep or _obstacle(module) if verdict.is_taken else None
-            if verdict.is_taken and not reason:
-                _adopt(module)
-                return "converted", label
-            if is_expected and not reason:
-                reason = f"is left alone, because {verdict.detail}"
-        if reason is None and _is_cell(module):
-            reason = "is a hand-written recurrent cell, for which there is no kernel"
-    if is_stocks_subclass and (reason is None or reason.startswith("is left")) and (not issubclass(kind, (torch.nn.LayerNorm, torch.nn.RMSNorm)) or reason is None):
+    if reason is None and _is_foreign(module) and not _members(module, "modules"):
+        width = next((shape[0] if len(shape) == 2 else shape.numel() for shape in _shapes(module)), 2)
+        verdict = _first_verdict(module, width)
+        if verdict.is_taken and not (reason := reason_to_keep or _obstacle(module)):
+            _adopt(module)
+            return "converted", label
+        if not reason and (_LAYER_NAME.search(label) or stock in (torch.nn.LayerNorm, torch.nn.RMSNorm)):
+            reason = f"is left alone, because {verdict.detail}"
+    if reason is None and stock:
         reason = "has its own forward"
-    return reason and ("skipped", f"{label} {reason_to_keep or reason}")  # type: ignore[return-value]
+    if reason is None and _is_foreign(module) and _is_cell(module):
+        reason = "looks like a hand-written recurrent cell, for which there is no kernel"
+    return ("skipped", f"{label} {reason}") if reason else None
 
 
 def _is_cell(module: Module) -> bool:
-    children = [child for child in registered(module, "modules").values() if child is not None]
-    has_weights = any(each is not None and each.dim() == 2 for each in registered(module, "parameters").values())
-    if not (has_weights or any(issubclass(type(child), torch.nn.Linear) for child in children)):
+    children, code = _members(module, "modules"), _forward_of(module).__code__
+    has_weights = any(len(shape) == 2 for shape in _shapes(module)) or any(map(_input_width, children))
+    if not has_weights or any(
+        issubclass(type(each), (torch.nn.RNNBase, torch.nn.RNNCellBase)) for each in children
+    ):
         return False
-    if any(issubclass(type(child), (torch.nn.RNNBase, torch.nn.RNNCellBase)) for child in children):
-        return False
-    has_gates = {"sigmoid", "tanh"} <= {name.lower() for name in _names_in_code(module)}
-    return has_gates or any(word in type(module).__name__ for word in _CELL_WORDS)
+    has_gates = {"sigmoid", "tanh"} <= {name.lower() for name in names_in(code)}
+    return bool(has_gates or _CELL_NAME.search(type(module).__name__)) and _carries_a_state(code)
 
 
-def _input_width(child: Any) -> int | None:
-    """That of a Linear or a converted `Conv1D`."""
+def _carries_a_state(code: CodeType) -> bool:
+    return code.co_argcount > 2 or any(each.opname == "FOR_ITER" for each in dis.get_instructions(code))
+
+
+def _input_width(child: Module) -> int | None:
+    """The width of a Linear's input, or of a converted `Conv1D`'s."""
     if issubclass(type(child), torch.nn.Linear):
-        return vars(child)["in_features"]
-    weight = child and class_of(child) in ORIGINALS and registered(child, "parameters").get("weight")
-    return weight.shape[0] if isinstance(weight, Tensor) and weight.dim() == 2 else None
+        return vars(child).get("in_features")
+    shapes = _shapes(child) if class_of(child) in ORIGINALS else []
+    return next((shape[0] for shape in shapes if len(shape) == 2), None)
 
 
-def fuse_block(module: Module, kept: dict[int, str], skipped: str) -> tuple[str, str] | None:
-    """Takes an MLP block. Returns the action and detail for the report, if the module looks like one."""
-    children = registered(module, "modules")
-    widths = [width for child in children.values() if (width := _input_width(child))] if _is_foreign(module) else []
-    if not widths:
+def fuse_block(module: Module, kept: dict[int, str]) -> Outcome | None:
+    """Takes an MLP block. `kept` says, by `id`, why a module must keep its class."""
+    children, label = _members(module, "modules"), type(module).__name__
+    width = next(filter(None, map(_input_width, children)), None)
+    if width is None or not _is_foreign(module):
         return None
-    verdict, label = _first_verdict(module, widths[0]), type(module).__name__
-    if verdict.is_taken:
-        has_skipped_child = any(kept.get(id(children.get(name))) == skipped for name in verdict.children)
-        reason = kept.get(id(module)) or _obstacle(module) or (f"has a child that {skipped}" if has_skipped_child else None)
-        if reason:
-            return "skipped", f"{label} {reason}"
-        _adopt(module)
-        return "fused", verdict.detail
-    names = _names_in_code(module) | {type(child).__name__ for child in children.values()}
-    has_activation = any(word in name.lower() for name in names for word in _ACTIVATION_WORDS)
-    return ("skipped", f"{label} is not fused, because {verdict.detail}") if has_activation and not _is_cell(module) else None
+    verdict = _first_verdict(module, width)
+    if not verdict.is_taken:
+        names = [*names_in(_forward_of(module).__code__), *(type(child).__name__ for child in children)]
+        is_block = any(map(_ACTIVATION_NAME.search, names)) and not _is_cell(module)
+        return ("skipped", f"{label} is not fused, because {verdict.detail}") if is_block else None
+    reason = kept.get(id(module)) or _obstacle(module)
+    if any(
+        kept.get(id(registered(module, "modules").get(name))) == SKIPPED for name in verdict.fused_children
+    ):
+        reason = f"has a child that {SKIPPED}"
+    if reason:
+        return "skipped", f"{label} {reason}"
+    _adopt(module)
+    return "fused", verdict.detail
 
 
 def convert_siblings(modules: list[Module]) -> None:
@@ -181,7 +200,7 @@ def convert_siblings(modules: list[Module]) -> None:
 
     Those that could not be taken run their own code, until a call of theirs can be read.
     """
-    taken = {ORIGINALS[kind] for kind in map(class_of, modules) if kind in ORIGINALS and "forward" in vars(kind) and kind.__module__ == classes.__name__}
+    taken = {ORIGINALS[kind] for kind in map(class_of, modules) if classes.is_read(kind)}
     for module in modules:
         if class_of(module) in taken and not has_hidden_forward(module):
             _adopt(module)

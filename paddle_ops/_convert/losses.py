@@ -13,18 +13,24 @@ from paddle_ops._convert.algebra import call_known
 from paddle_ops._convert.calls import Programs
 from paddle_ops._convert.program import Unreadable, Value, values_in
 from paddle_ops._convert.reader import Reader
-from paddle_ops._convert.type_tests import static_attribute
+from paddle_ops._convert.source import static_attribute
 from paddle_ops._loading import extension
 
 
 def _arguments(
-    input: Any, target: Any, weight: Any = None, *, ignore_index: Any = -100, reduction: Any = "mean", label_smoothing: Any = 0.0
+    input: Any,
+    target: Any,
+    weight: Any = None,
+    *,
+    ignore_index: Any = -100,
+    reduction: Any = "mean",
+    label_smoothing: Any = 0.0,
 ) -> tuple[Any, ...]:
     return input, target, weight, ignore_index, reduction, label_smoothing
 
 
 class Loss:
-    """Raises Unreadable unless the logits are cast to float32, reshaped, and then only go to `cross_entropy`."""
+    """Raises Unreadable unless the logits are cast to float32, reshaped, and go only to `cross_entropy`."""
 
     def __init__(self, reader: Reader, result: Any) -> None:
         self._steps = list(reader.steps)
@@ -38,9 +44,10 @@ class Loss:
         cast = chain[-1]
         if type(cast) is not Value or cast.op != "float" or cast.args != reader.args[:1]:
             raise Unreadable("it does not cast the logits to float32")
-        readers = [step for step in reader.steps if step.op != "device" and set(step.operands()) & {*chain[1:], cast.args[0]}]
+        logits = {*chain[1:], cast.args[0]}
+        users = {user for each in logits for user in reader.users_of(each) if user.op != "device"}
         is_written = any(step.op and step.op.endswith("_") for step in reader.steps)
-        if set(readers) != set(chain) or set(values_in(result)) & set(chain[1:]) or is_written or not set(values_in(arguments[1:])).isdisjoint(chain):
+        if users != set(chain) or is_written or logits.intersection(values_in((result, arguments[1:]))):
             raise Unreadable("it uses the logits in float32 for more than the loss")
 
         def replace(step: Value, target: Any, args: tuple[Any, ...]) -> None:
@@ -75,7 +82,7 @@ class _WithoutLoss:
 
 
 class FusedLoss:
-    """A model's `loss_function`. It looks up the library's own at each call, and runs that without its cast."""
+    """A model's `loss_function`. Each call looks up the library's own, and runs that without its cast."""
 
     def __init__(self, model_class: Any, loss_type: str | None, model: Module | None = None) -> None:
         self.model_class, self.loss_type = model_class, loss_type
@@ -93,7 +100,9 @@ class FusedLoss:
         of zeros, which costs a compiled step 1 to 3% in time and 14% in memory.
         """
         model = None if self.model is None else self.model()
-        return self.getter(SimpleNamespace(loss_type=self.loss_type) if model is None else _WithoutLoss(model))
+        return self.getter(
+            SimpleNamespace(loss_type=self.loss_type) if model is None else _WithoutLoss(model)
+        )
 
     def __call__(self, logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         function = self.look_up()
@@ -113,7 +122,11 @@ def has_causal_loss(model: Module) -> bool:
     losses = getattr(lookup.fget, "__globals__", {}).get("LOSS_MAPPING", {})
     function = losses.get(vars(model).get("loss_type")) or losses.get("ForCausalLM")
     code = getattr(inspect.unwrap(forward), "__code__", None)
-    return getattr(function, "__name__", None) == "ForCausalLMLoss" and code is not None and "loss_function" in code.co_names
+    return (
+        getattr(function, "__name__", None) == "ForCausalLMLoss"
+        and code is not None
+        and "loss_function" in code.co_names
+    )
 
 
 def fuse(model: Module) -> None:

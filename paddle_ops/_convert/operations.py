@@ -1,9 +1,11 @@
 """The calls and operators that the reader knows, and which of them become steps."""
 
+import functools
+import inspect
 import math
 import operator
 from collections.abc import Callable
-from types import BuiltinFunctionType, FunctionType
+from types import BuiltinFunctionType, FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,7 +13,16 @@ from torch import Tensor
 from torch.nn import Module, functional
 
 from paddle_ops._convert.attributes import Absent, Attributes
-from paddle_ops._convert.program import ABSENT, Bound, Unreadable, Value, is_plain, run_step, substitute, values_in
+from paddle_ops._convert.program import (
+    ABSENT,
+    Bound,
+    Unreadable,
+    Value,
+    is_plain,
+    run_step,
+    substitute,
+    values_in,
+)
 from paddle_ops._interop.internals import has_global_hooks, is_bare
 from paddle_ops._interop.patched import is_torchs
 from paddle_ops.nn._linear import is_plain_linear
@@ -22,9 +33,31 @@ METADATA |= {"dim", "size", "stride", "numel", "is_contiguous", "is_floating_poi
 # Writes in place that change only values, and so leave all of that as it was.
 IN_PLACE = {"add_", "sub_", "mul_", "div_", "clamp_", "floor_", "bernoulli_", "relu_", "sigmoid_", "tanh_"}
 _PURE_BUILTINS = (len, int, float, bool, min, max, abs, sum, tuple, list, range)
-_QUERIES = {"is_autocast_enabled", "get_autocast_dtype", "is_grad_enabled", "is_scripting", "is_tracing", "is_compiling"}
+_LOOKUPS = {(op, kind) for op in ("getitem", "len") for kind in (dict, tuple, list)} | {("contains", dict)}
+_HAS_STARS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+_QUERIES = {
+    "is_autocast_enabled",
+    "get_autocast_dtype",
+    "is_grad_enabled",
+    "is_scripting",
+    "is_tracing",
+    "is_compiling",
+}
 # Each of these gives the type that its tensors promote to.
-_KEEPS_DTYPE = {"add", "sub", "mul", "div", "pow", "erf", "tanh", "sigmoid", "relu", "gelu", "silu", "dropout"}
+_KEEPS_DTYPE = {
+    "add",
+    "sub",
+    "mul",
+    "div",
+    "pow",
+    "erf",
+    "tanh",
+    "sigmoid",
+    "relu",
+    "gelu",
+    "silu",
+    "dropout",
+}
 
 
 def _name_of(function: Callable[..., Any]) -> str:
@@ -44,13 +77,17 @@ class Operations(Attributes):
     def __init__(self) -> None:
         super().__init__()
         self.steps: list[Value] = []
+        self.args: tuple[Any, ...] = ()  # those of the call that is read
         self._unknown_call: str | None = None
 
     def call_python(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
+    def users_of(self, value: Value) -> list[Value]:
+        return [step for step in self.steps if value in step.operands()]
+
     def check_state_is_known(self) -> None:
-        """A child that we cannot read may change anything, so nothing may be read after it has been called."""
+        """A child that we cannot read may change anything, so nothing may be read after its call."""
         if self._unknown_call:
             raise Unreadable(self._unknown_call)
 
@@ -85,6 +122,11 @@ class Operations(Attributes):
             return self.plain_attribute(args[0], self.pin(args[1]))
         if function is getattr or function is hasattr:
             return self._probe_attribute(function is hasattr, *args)
+        if function is inspect.signature and len(args) == 1 and type(args[0]) is Bound and not args[0].kwargs:
+            # transformers' `apply_chunking_to_forward` counts a method's parameters.
+            return SimpleNamespace(
+                parameters=self.ask(_parameter_names, args[0].function)[len(args[0].args) :]
+            )
         if function is isinstance or function is torch.is_tensor:
             return self._is_instance(*args)
         is_math = type(function) is BuiltinFunctionType and function.__self__ is math
@@ -120,21 +162,28 @@ class Operations(Attributes):
         return self.apply(_name_of(function), function, args)
 
     def apply(
-        self, op: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None, is_constant: bool = True
+        self,
+        op: str,
+        target: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any] | None = None,
+        is_constant: bool = True,
     ) -> Any:
         """Computes what is known now, and makes a step of the rest."""
         value = Value("", op=op, target=target, args=args, kwargs=kwargs or {})
         operands = value.operands()
-        self.expression(value)  # refuses what a program could not pass on
         if any(each.is_step or (each.is_tensor and op not in METADATA) for each in operands):
             return self._add_step(value)
 
-        examples = substitute((args, value.kwargs), lambda each: each.example)
-        is_lookup = op in ("getitem", "contains", "len") and type(examples[0][0]) in (dict, tuple, list)
-        checked = examples[0][(op in METADATA and operands[0].is_tensor) or (is_lookup and (op != "contains" or type(examples[0][0]) is dict)) :] if operands else examples[0]
-        if not is_plain((*checked, *examples[1].values())) or (op.endswith("_") and type(examples[0][0]) is list):
+        examples, named_examples = substitute((args, value.kwargs), lambda each: each.example)
+        first = type(examples[0]) if examples else type(None)
+        # These only look at a tensor or into a container, and run no code of what that holds.
+        only_looks = (op in METADATA and issubclass(first, Tensor)) or (op, first) in _LOOKUPS
+        if not is_plain((*examples[only_looks:], *named_examples.values())) or (
+            first is list and op[-1] == "_"
+        ):
             raise Unreadable(f"it applies {op} to an object that we do not know")
-        example = self.attempt(lambda: run_step(value, *examples), operands)
+        example = self.attempt(lambda: run_step(value, examples, named_examples), operands)
         if is_constant and not operands:
             return example
         loaded = self.load(example, self.expression(value))
@@ -153,8 +202,15 @@ class Operations(Attributes):
 
     def _add_step(self, step: Value) -> Value:
         assert step.op is not None
-        writes = step.op.endswith("_") or (step.op[0] == "i" and getattr(operator, step.op, None) is step.target)
-        if "out" in step.kwargs or (writes and step.op not in IN_PLACE) or step.op in ("backward", "register_hook"):
+        self.expression(step)  # refuses what a program could not pass on
+        writes = step.op.endswith("_") or (
+            step.op[0] == "i" and getattr(operator, step.op, None) is step.target
+        )
+        if (
+            "out" in step.kwargs
+            or (writes and step.op not in IN_PLACE)
+            or step.op in ("backward", "register_hook")
+        ):
             raise Unreadable(f"it calls {step.op}")
         if writes and not (type(step.args[0]) is Value and step.args[0].is_step):
             raise Unreadable("it writes to an input or a buffer in place")
@@ -163,10 +219,15 @@ class Operations(Attributes):
         return step
 
     def _call_module(self, module: Value, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Value:
-        """A child is called as it is. We read its `forward` to see what it is, and that it changes nothing."""
-        step, label = Value("", op="module", target=module, args=args, kwargs=kwargs), type(module.example).__name__
+        """A child is called as it is. Its `forward` shows what it is, and that it changes nothing."""
+        step, label = (
+            Value("", op="module", target=module, args=args, kwargs=kwargs),
+            type(module.example).__name__,
+        )
         if self.ask(has_global_hooks):
             raise Unreadable("there is a global hook")
+        if self._unknown_call:
+            return self._add_step(step)
         if self.ask(is_plain_linear, module) and len(args) == 1 and not kwargs:
             step.op = "projection"
             return self._add_step(step)
@@ -174,12 +235,13 @@ class Operations(Attributes):
         try:
             if not self.ask(is_bare, module):
                 raise Unreadable("it is hooked or wrapped")
-            step.result = self.call(self.class_attribute(type(module.example), "forward"), (module, *args), kwargs)
+            step.result = self.call(
+                self.class_attribute(type(module.example), "forward"), (module, *args), kwargs
+            )
             step.body = self.steps
         except Unreadable as error:
             self._unknown_call = self._unknown_call or f"its {label} cannot be read, since {error}"
         self.steps = outer
-        self.expression(step)
         return self._add_step(step)
 
     def _probe_attribute(self, only_asks: bool, owner: Any, name: Any, default: Any = ABSENT) -> Any:
@@ -207,7 +269,9 @@ class Operations(Attributes):
             return value if type(value) is bool else self.is_true(value)
         if is_plain(value.example):
             return self.apply("bool", bool, (value,))
-        if any(self.class_attribute(type(value.example), name) is not ABSENT for name in ("__bool__", "__len__")):
+        if any(
+            self.class_attribute(type(value.example), name) is not ABSENT for name in ("__bool__", "__len__")
+        ):
             raise Unreadable(f"it branches on a {type(value.example).__name__}")
         return True
 
@@ -222,19 +286,23 @@ class Operations(Attributes):
         raise Unreadable("it branches on a tensor")
 
     def dtype_of(self, value: Value) -> torch.dtype:
+        """The dtype of a tensor in an MLP, by torch's rules for the few operations that those have."""
         if not value.is_step:
             return self.attribute(value, "dtype")
         if value.body is not None and type(value.result) is Value:
             return self.dtype_of(value.result)
+        if value.op == "view":
+            return self.dtype_of(value.args[0])
         tensors = [each for each in value.operands() if each.is_tensor]
-        if value.op not in (*_KEEPS_DTYPE, "projection", "addmm", "view") or not (value.op in ("addmm", "view") or all(each.is_step for each in tensors) or len(tensors) == 1):
+        is_cuda, autocast = self.ask(_is_cuda, self.args[0]), self.ask(autocast_dtype, self.args[0])
+        if value.op in ("projection", "addmm"):
+            dtype = self.dtype_of(tensors[value.op == "addmm"])
+            return autocast if autocast and dtype != torch.float64 else dtype
+        # A parameter may have no axes, and would then promote by other rules.
+        if value.op not in _KEEPS_DTYPE or not (len(tensors) == 1 or all(each.is_step for each in tensors)):
             raise Unreadable(f"it depends on the dtype that {value.op} gives")
-        dtypes = [self.dtype_of(each) for each in (tensors[1:2] if value.op == "addmm" else tensors[:1] if value.op == "view" else tensors)]
-        device, autocast = self.ask(_autocast_state, self.args[0])  # type: ignore[attr-defined]
-        if autocast and dtypes[0] != torch.float64 and value.op in ("projection", "addmm"):
-            return autocast
-        widens = autocast and device == "cuda" and value.op == "pow"
-        return torch.promote_types(torch.promote_types(dtypes[0], dtypes[-1]), torch.float32 if widens else dtypes[0])
+        widened = [torch.float32] if autocast and is_cuda and value.op == "pow" else []
+        return functools.reduce(torch.promote_types, [*map(self.dtype_of, tensors), *widened])
 
     def is_same(self, left: Any, right: Any) -> bool:
         """The operator `is`. A guard on the type has told each Value from every constant."""
@@ -260,10 +328,22 @@ class Operations(Attributes):
         return list(value)
 
 
-def _autocast_state(input: Tensor) -> tuple[str, torch.dtype | None]:
+def _is_cuda(input: Tensor) -> bool:
+    return input.is_cuda
+
+
+def autocast_dtype(input: Tensor) -> torch.dtype | None:
     device = "cuda" if input.is_cuda else "cpu"
-    is_on = not input.is_meta and torch.is_autocast_enabled(device)
-    return device, torch.get_autocast_dtype(device) if is_on else None
+    return (
+        torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) and not input.is_meta else None
+    )
+
+
+def _parameter_names(function: Any) -> tuple[str, ...]:
+    if type(function) is not FunctionType or vars(function) or function.__code__.co_flags & _HAS_STARS:
+        raise Unreadable("it inspects a decorated function")
+    code = function.__code__
+    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
 
 
 def _describe(operand: Any) -> Any:

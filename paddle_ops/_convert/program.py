@@ -6,6 +6,7 @@ guards start from those arguments, so it serves every module of a class, and kee
 
 import copy
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import BuiltinFunctionType, MethodType, ModuleType
@@ -83,6 +84,16 @@ def values_in(structure: Any) -> list[Value]:
     return found
 
 
+def ancestors(values: list[Value]) -> set[Value]:
+    """The values, and all that their steps need."""
+    found, queue = set(values), list(values)
+    for value in queue:
+        fresh = {each for each in value.operands() if value.is_step} - found
+        found |= fresh
+        queue += fresh
+    return found
+
+
 def is_plain(data: Any) -> bool:
     """Whether operators on it run only Python's and torch's own code."""
     if type(data) is slice:
@@ -113,7 +124,9 @@ class Program:
         if kind is Value:
             return value.name
         if kind in (tuple, list):
-            return ("({})" if kind is tuple else "[{}]").format("".join(f"{self.code(each)}, " for each in value))
+            return ("({})" if kind is tuple else "[{}]").format(
+                "".join(f"{self.code(each)}, " for each in value)
+            )
         if kind is slice:
             return f"slice{self.code((value.start, value.stop, value.step))}"
         if kind in (Bound, dict):
@@ -125,7 +138,10 @@ class Program:
         return name
 
     def expression(self, step: Value) -> str:
-        args = [*map(self.code, step.args), *(f"{name}={self.code(each)}" for name, each in step.kwargs.items())]
+        args = [
+            *map(self.code, step.args),
+            *(f"{name}={self.code(each)}" for name, each in step.kwargs.items()),
+        ]
         if not isinstance(step.target, str):
             return f"{self.code(step.target)}({', '.join(args)})"
         return f"{args[0]}.{step.target}".replace("()", f"({', '.join(args[1:])})")
@@ -134,7 +150,7 @@ class Program:
         self._guards[f"if not ({condition}): return MISS"] = None
 
     def load(self, example: Any, expression: str) -> Any:
-        """Evaluates `expression` among the guards. Returns a constant if that is all it can be, or a Value."""
+        """Evaluates `expression` among the guards. Returns a Value, or the one constant it can be."""
         if expression not in self._loaded:
             name = self.new_name()
             self._guards[f"{name} = {expression}"] = None
@@ -144,7 +160,8 @@ class Program:
     def _admit(self, example: Any, name: str) -> Any:
         kind = type(example)
         is_global = kind is BuiltinFunctionType and type(example.__self__) in (type(None), ModuleType)
-        if example is ABSENT or kind in _SINGLETONS or issubclass(kind, (type, ModuleType)) or is_global or is_torchs(example):
+        is_global = is_global or issubclass(kind, (type, ModuleType)) or example is inspect.signature
+        if example is ABSENT or kind in _SINGLETONS or is_global or is_torchs(example):
             self.require(f"{name} is {self.constant(example)}")
             return example
         self.require(f"type({name}) is {self.constant(kind)}")
@@ -152,7 +169,10 @@ class Program:
             owner = self.load(example.__self__, f"{name}.__self__")
             return Bound(self.load(example.__func__, f"{name}.__func__"), (owner,))
         if kind is functools.partial:
-            return Bound(self.load(example.func, f"{name}.func"), *self.load_arguments(example.args, example.keywords, f"{name}.args", f"{name}.keywords"))
+            arguments = self.load_arguments(
+                example.args, example.keywords, f"{name}.args", f"{name}.keywords"
+            )
+            return Bound(self.load(example.func, f"{name}.func"), *arguments)
         if issubclass(kind, Tensor) and kind not in (Tensor, torch.nn.Parameter):
             raise Unreadable(f"it has a tensor of the class {kind.__name__}")
         return Value(name, example)
@@ -185,7 +205,12 @@ class Program:
 
     def compile(self, steps: Sequence[Value], result: str) -> Callable[..., Any]:
         """The function that checks the guards, runs the steps and returns the expression `result`."""
-        source = "\n    ".join(["def run(root, args, kwargs):", *self._guards, *self._lines(steps, result)])
+        guards = [
+            "try:",
+            *(f"    {line}" for line in [*self._guards, "pass"]),
+            "except Exception: return MISS",
+        ]
+        source = "\n    ".join(["def run(root, args, kwargs):", *guards, *self._lines(steps, result)])
         exec(compile(source, "<paddle_ops.convert>", "exec"), namespace := dict(self._constants))
         return namespace.pop("run")
 
@@ -196,5 +221,7 @@ class Program:
         returned = compile(result, "<result>", "eval").co_names
         for step, line in zip(steps, lines, strict=True):
             yield line
-            yield from (f"del {name}" for name, last in last_uses.items() if last is step and name not in returned)
+            yield from (
+                f"del {name}" for name, last in last_uses.items() if last is step and name not in returned
+            )
         yield f"return {result}"

@@ -1,6 +1,6 @@
 """Reads a function for one call, without running any of it.
 
-This is an interpreter for the part of Python that a `forward` usually is. It follows calls into the user's own
+This is an interpreter for the part of Python that a `forward` usually is. It follows calls into the user's
 functions, decides each branch, and lists the operations on tensors as steps. All that it consults on the way
 becomes a guard. Any other statement, call or store is `Unreadable`.
 """
@@ -86,7 +86,9 @@ class _Frame:
         names = [each.arg for each in (*signature.posonlyargs, *signature.args)]
         self.locals.update(zip(names, args, strict=False))
         defaults, keyword_defaults = self.function.__defaults__ or (), self.function.__kwdefaults__ or {}
-        for index, name in enumerate(names[len(args) :] + [each.arg for each in signature.kwonlyargs], len(args) - len(names) if len(args) < len(names) else 0):
+        unbound = names[len(args) :]
+        # Defaults are numbered from the end, and keywords come after them.
+        for index, name in enumerate(unbound + [each.arg for each in signature.kwonlyargs], -len(unbound)):
             if name in kwargs:
                 self.locals[name] = kwargs.pop(name)
             elif name in keyword_defaults:
@@ -95,7 +97,8 @@ class _Frame:
                 self.locals[name] = self.reader.load(defaults[index], f"{self.name}.__defaults__[{index}]")
             else:
                 raise Unreadable(f"{self.code.co_name} needs the argument {name}")
-        if (args[len(names) :] and not signature.vararg) or (kwargs and not signature.kwarg) or kwargs.keys() & names:
+        has_too_many = (args[len(names) :] and not signature.vararg) or (kwargs and not signature.kwarg)
+        if has_too_many or kwargs.keys() & names:
             raise Unreadable(f"{self.code.co_name} does not take these arguments")
         for rest, value in [(signature.vararg, args[len(names) :]), (signature.kwarg, kwargs)]:
             if rest:
@@ -120,7 +123,9 @@ class _Frame:
                     self._assign(target, self._evaluate(value))
                 case ast.AugAssign(ast.Name() as target, op, value) if type(op) in _OPERATORS:
                     in_place = getattr(operator, "i" + _OPERATORS[type(op)].__name__)
-                    self._assign(target, reader.operate(in_place, self._load(target.id), self._evaluate(value)))
+                    self._assign(
+                        target, reader.operate(in_place, self._load(target.id), self._evaluate(value))
+                    )
                 case ast.Assert(test) if not __debug__ or reader.is_true(self._evaluate(test)):
                     pass
                 case ast.Expr(value):
@@ -148,12 +153,15 @@ class _Frame:
         reader.check_state_is_known()
         if name in self.code.co_freevars:
             index = self.code.co_freevars.index(name)
-            return reader.load(function.__closure__[index].cell_contents, f"{self.name}.__closure__[{index}].cell_contents")  # type: ignore[index]
+            contents = reader.attempt(lambda: (function.__closure__ or ())[index].cell_contents)
+            return reader.load(contents, f"{self.name}.__closure__[{index}].cell_contents")
         if name not in (*self.code.co_varnames, *self.code.co_cellvars):
             for scope in ("__globals__", "__builtins__"):
-                if (found := reader.entry(getattr(function, scope), f"{self.name}.{scope}", name)) is not ABSENT:
+                if (
+                    found := reader.entry(getattr(function, scope), f"{self.name}.{scope}", name)
+                ) is not ABSENT:
                     return found
-        raise Unreadable(f"{name} is not defined")
+        raise Unreadable(f"it reads {name}, which has no value")
 
     def _evaluate(self, node: ast.expr) -> Any:
         reader, evaluate = self.reader, self._evaluate
@@ -167,7 +175,8 @@ class _Frame:
             case ast.Call(ast.Name("super"), [], []) if self._load("super") is super:
                 return Super(self._load("__class__"), self.locals[self.code.co_varnames[0]])
             case ast.Call(callee, args, keywords):
-                function, positional, named = evaluate(callee), self._items(args), {}
+                function, positional = evaluate(callee), self._items(args)
+                named: dict[str, Any] = {}
                 for each in keywords:
                     more = {each.arg: evaluate(each.value)} if each.arg else evaluate(each.value)
                     if type(more) is not dict or more.keys() & named:
@@ -207,7 +216,10 @@ class _Frame:
     def _items(self, nodes: list[ast.expr]) -> tuple[Any, ...]:
         items: list[Any] = []
         for node in nodes:
-            items += self.reader.unpack(self._evaluate(node.value)) if isinstance(node, ast.Starred) else [self._evaluate(node)]
+            if isinstance(node, ast.Starred):
+                items += self.reader.unpack(self._evaluate(node.value))
+            else:
+                items.append(self._evaluate(node))
         return tuple(items)
 
     def _compare(self, comparison: ast.cmpop, left: Any, right: Any) -> Any:
@@ -215,7 +227,9 @@ class _Frame:
         if isinstance(comparison, ast.Is | ast.IsNot):
             return reader.is_same(left, right) == isinstance(comparison, ast.Is)
         if isinstance(comparison, ast.In | ast.NotIn):
-            return reader.is_true(reader.operate(operator.contains, right, left)) == isinstance(comparison, ast.In)
+            return reader.is_true(reader.operate(operator.contains, right, left)) == isinstance(
+                comparison, ast.In
+            )
         return reader.operate(_OPERATORS[type(comparison)], left, right)
 
 

@@ -1,4 +1,4 @@
-"""Finds the syntax tree of a function, and proves that it is the code that runs."""
+"""Looks at code without running it. A syntax tree counts only if it compiles to the code that runs."""
 
 import __future__
 
@@ -8,6 +8,7 @@ import linecache
 import warnings
 from collections.abc import Iterator
 from types import CodeType, FunctionType
+from typing import Any
 
 from paddle_ops._convert.program import Unreadable
 
@@ -18,7 +19,9 @@ def definition_of(function: FunctionType) -> Definition:
     linecache.lazycache(function.__code__.co_filename, function.__globals__)
     definition = _definition_of(function.__code__, function.__code__.co_filename)
     if definition is None:
-        raise Unreadable(f"the source of {function.__name__} is missing, or has changed since it was imported")
+        raise Unreadable(
+            f"the source of {function.__name__} is missing, or has changed since it was imported"
+        )
     return definition
 
 
@@ -50,7 +53,9 @@ def _compile(statements: list[ast.stmt], filename: str, flags: int) -> set[CodeT
     flags &= __future__.annotations.compiler_flag
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return set(nested_code(compile(ast.Module(statements, []), filename, "exec", flags, dont_inherit=True)))
+        return set(
+            nested_code(compile(ast.Module(statements, []), filename, "exec", flags, dont_inherit=True))
+        )
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
@@ -58,6 +63,18 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from nested_code(constant)
+
+
+@functools.cache
+def names_in(code: CodeType) -> frozenset[str]:
+    """The globals, attributes and strings that the code mentions."""
+    every_name = (name for each in nested_code(code) for name in (*each.co_names, *each.co_consts))
+    return frozenset(name for name in every_name if type(name) is str and name.isidentifier())
+
+
+def static_attribute(kind: type, name: str) -> Any:
+    """A class's member as it is stored, without running a descriptor."""
+    return next((vars(each)[name] for each in kind.__mro__ if name in vars(each)), None)
 
 
 def _first_line(node: ast.stmt | ast.expr) -> int:

@@ -6,167 +6,149 @@ bytecode, which needs no source, and errs towards finding too many.
 
 import dis
 import functools
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from collections.abc import Iterable, Iterator
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
 
 from torch.nn import Module
 
-from paddle_ops._convert.source import nested_code
+from paddle_ops._convert.source import names_in, nested_code
 from paddle_ops._interop.internals import registered
 from paddle_ops.nn._base import class_of
 
 _LOADS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
-_NO_EFFECT = ("PUSH_NULL", "PRECALL", "EXTENDED_ARG", "CACHE")
 # A converted class keeps these.
 _NAMES = ("__name__", "__qualname__")
 # Helpers of helpers are followed this far.
-_DEEPEST_HELPER = 3
+_DEEPEST_HELPER = 2
 
 
-def static_attribute(kind: type, name: str) -> Any:
-    """A class's member as it is stored, without running a descriptor."""
-    return next((vars(each)[name] for each in kind.__mro__ if name in vars(each)), None)
-
-
-@dataclass
-class _Tests:
+class _Tests(NamedTuple):
     """Whose class some code takes."""
 
-    paths: set[tuple[str, ...]] = field(default_factory=set)  # chains of attributes from its first argument
-    has_others: bool = False  # that of a local variable, an item, or anything else
+    paths: set[tuple[str, ...]]  # chains of attributes from `self`
+    has_others: bool  # it also takes the class of a local variable, an item or anything else
+    names: set[str]  # what it mentions, if it does, and so may compare that class with
+    classes: set[type]
 
 
-@functools.cache
-def _tests_in(code: CodeType) -> _Tests:
-    tests = _Tests()
-    if not {"type", "__class__"} & {*code.co_names, *(each for each in code.co_consts if type(each) is str)}:
-        return tests
-    own = code.co_varnames[0] if code.co_argcount and code.co_name[0] != "<" else "self"
-    steps = [(each.opname, each.argval) for each in dis.get_instructions(code) if each.opname not in _NO_EFFECT]
-    is_own = [op.startswith(("LOAD_FAST", "LOAD_DEREF")) and value == own for op, value in steps]
-    for index, (op, value) in enumerate(steps):
-        if op == "LOAD_GLOBAL" and value == "type":
-            start = end = index + 1
-            while steps[end + 1][0] in _LOADS_ATTRIBUTE if steps[end][0].startswith("LOAD") else False:
+def _operands_of_type(code: CodeType) -> Iterator[tuple[list[dis.Instruction], dis.Instruction]]:
+    """The instructions of each `x` in `type(x)` or `x.__class__`, and the one that takes the class."""
+    steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    for index, step in enumerate(steps):
+        if (step.opname, step.argval) == ("LOAD_GLOBAL", "type"):
+            end, depth = index, dis.stack_effect(step.opcode, step.arg)
+            while end + 2 < len(steps) and not (steps[end].opname.startswith("CALL") and depth == 1):
                 end += 1
-            is_simple = end + 1 < len(steps) and steps[end + 1][0].startswith("CALL") and steps[end + 1][1] == 1
-            after = end + 2
-        elif value == "__class__" and op in (*_LOADS_ATTRIBUTE, "LOAD_CONST"):
-            start = end = index - 1
-            while steps[start][0] in _LOADS_ATTRIBUTE:
-                start -= 1
-            is_simple, after = op != "LOAD_CONST", index + 1
-        else:
-            continue
-        if is_simple and steps[after][0] in _LOADS_ATTRIBUTE and steps[after][1] in _NAMES:
-            continue
-        if is_simple and is_own[start]:
-            tests.paths.add(tuple(name for _, name in steps[start + 1 : end + 1]))
-        else:
-            tests.has_others = True
-    return tests
+                depth += dis.stack_effect(steps[end].opcode, steps[end].arg)
+            yield [each for each in steps[index + 1 : end] if each.opname != "PRECALL"], steps[end + 1]
+        elif step.argval == "__class__" and step.opname in _LOADS_ATTRIBUTE:
+            start = next(i for i in reversed(range(index)) if steps[i].opname not in _LOADS_ATTRIBUTE)
+            yield steps[start:index], steps[index + 1]
+        elif step.argval == "__class__" and step.opname == "LOAD_CONST":  # for `getattr`
+            yield [], step
 
 
-def _functions_in(member: Any) -> Iterator[FunctionType]:
-    """The user's functions behind a class's member, an attribute or a global, decorators included."""
-    kind = type(member)
-    if kind is FunctionType:
-        if member.__globals__.get("__name__", "").partition(".")[0] not in ("torch", "paddle_ops"):
-            yield member
-        yield from _functions_in(vars(member).get("__wrapped__"))
-    elif kind in (staticmethod, classmethod, MethodType):
-        yield from _functions_in(member.__func__)
-    elif kind is property:
-        yield from _functions_in(member.fget)
-    elif kind in (functools.partial, functools.cached_property):
-        yield from _functions_in(member.func)
+def _own_tests(function: FunctionType) -> tuple[set[tuple[str, ...]], bool]:
+    paths, has_others = set(), False
+    may_test = {"type", "__class__"} & names_in(function.__code__)
+    for code in nested_code(function.__code__) if may_test else ():
+        for operand, user in _operands_of_type(code):
+            if user.opname in _LOADS_ATTRIBUTE and user.argval in _NAMES:
+                continue
+            is_path = all(each.opname in _LOADS_ATTRIBUTE for each in operand[1:])
+            path = [each.argval for each in operand] if is_path else []
+            is_message = user.opname.startswith(("FORMAT", "CONVERT"))
+            if path[:1] == ["self"] and (path[1:] or not is_message):
+                paths.add(tuple(path[1:]))
+            elif not is_message:
+                has_others = True
+    return paths, has_others
 
 
-def _names_in(function: FunctionType) -> set[str]:
-    codes = list(nested_code(function.__code__))
-    return {name for code in codes for name in (*code.co_names, *code.co_consts) if type(name) is str}
+def _functions_in(members: Iterable[Any]) -> Iterator[FunctionType]:
+    """The user's functions behind members of a class, attributes or globals, decorators included."""
+    for member in members:
+        kind = type(member)
+        if kind is FunctionType:
+            if member.__globals__.get("__name__", "").partition(".")[0] not in ("torch", "paddle_ops"):
+                yield member
+            yield from _functions_in([vars(member).get("__wrapped__")])
+        elif kind in (staticmethod, classmethod, MethodType):
+            yield from _functions_in([member.__func__])
+        elif kind is property:
+            yield from _functions_in([member.fget])
+        elif kind in (functools.partial, functools.cached_property):
+            yield from _functions_in([member.func])
 
 
-def _named_by(function: FunctionType) -> list[Any]:
-    """The globals, closed-over values and defaults that a function names, and what it names inside those."""
-    names = _names_in(function)
-    found = [function.__globals__[name] for name in names & function.__globals__.keys()]
-    found += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-    found += [cell.cell_contents for cell in function.__closure__ or () if "empty" not in repr(cell)[-8:]]
-    seen = set()
-    for each in found:
-        if issubclass(type(each), ModuleType) and id(each) not in seen:
-            seen.add(id(each))
-            found += [vars(each)[name] for name in names & vars(each).keys()]
+def _named_by(function: FunctionType, owner: type) -> list[Any]:
+    """The globals, members, closed-over values and defaults that a function names."""
+    names = names_in(function.__code__)
+    scopes = [function.__globals__, *map(vars, owner.__mro__)]
+    found = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    found += [cell.cell_contents for cell in function.__closure__ or () if cell != CellType()]
+    for scope in scopes:  # grows by each package that is named, as `nn` is in `torch.nn.LSTM`
+        found += (values := [scope[name] for name in names if name in scope])
+        packages = (vars(each) for each in values if issubclass(type(each), ModuleType))
+        scopes += [package for package in packages if not any(package is each for each in scopes)]
     return found
 
 
-def _classes_in(value: Any) -> set[type]:
-    if type(value) in (tuple, list, set, frozenset, dict):
-        items = [*value, *value.values()] if type(value) is dict else value
-        return {each for each in items if issubclass(type(each), type)}
-    return {value} if issubclass(type(value), type) else set()
+def _classes_in(values: Iterable[Any]) -> set[type]:
+    items: list[Any] = []
+    for value in values:
+        items += value if type(value) in (tuple, list, set, frozenset, dict) else [value]
+        items += value.values() if type(value) is dict else []
+    return {each for each in items if issubclass(type(each), type) and issubclass(each, Module)}
 
 
-@dataclass
-class _Findings:
-    paths: set[tuple[str, ...]] = field(default_factory=set)
-    # Code that takes the class of we know not what, the helpers' callers included, mentions these.
-    names: set[str] = field(default_factory=set)
-    classes: set[type] = field(default_factory=set)
-
-    def add(self, function: FunctionType, depth: int = 0) -> bool:
-        """Returns whether the function, or a helper of its own, takes the class of something unknown."""
-        tests = [_tests_in(code) for code in nested_code(function.__code__)]
-        has_others = any(each.has_others or (each.paths and depth > 0) for each in tests)
-        self.paths.update(*(each.paths for each in tests if depth == 0))
-        named = _named_by(function)
-        if depth < _DEEPEST_HELPER:
-            # A library's helpers take the classes of all kinds of things, but not for the model that calls them.
-            package = function.__globals__.get("__name__", "").partition(".")[0]
-            helpers = [each for value in named for each in _functions_in(value)]
-            has_others |= any([self.add(each, depth + 1) for each in helpers if each is not function])  # noqa: C419
-        if has_others:
-            self.names |= _names_in(function)
-            self.classes.update(*map(_classes_in, named))
-        return has_others
+def _tests_in(function: FunctionType, owner: type, depth: int = 0) -> _Tests:
+    (paths, has_others), named = _own_tests(function), _named_by(function, owner)
+    names: set[str] = set()
+    classes: set[type] = set()
+    for helper in _functions_in(named) if depth < _DEEPEST_HELPER else ():
+        its = _tests_in(helper, owner, depth + 1)
+        names, classes = names | its.names, classes | its.classes
+        has_others |= its.has_others and not its.classes  # the comparison is then its caller's
+    if has_others:
+        names, classes = names | names_in(function.__code__), classes | _classes_in(named)
+    return _Tests(paths, has_others, names, classes)
 
 
 @functools.cache
-def _findings_in_class(kind: type) -> _Findings:
-    findings = _Findings()
-    for name, member in vars(kind).items():
-        for function in _functions_in(member) if name != "__init__" else ():
-            findings.add(function)
-    return findings
+def _tests_in_class(kind: type) -> list[_Tests]:
+    methods = _functions_in(member for name, member in vars(kind).items() if name != "__init__")
+    return [tests for each in methods if any(tests := _tests_in(each, kind))]
 
 
-def tested_modules(model: Module, modules: list[Module]) -> dict[int, str]:
+def tested_modules(modules: list[Module]) -> dict[int, str]:
     """The `id` of each module whose class is looked at, with the name of the class whose code does that."""
     tested = {}
     for module in modules:
-        kind = class_of(module)
-        own = _Findings()
-        for function in (each for value in vars(module).values() for each in _functions_in(value)):
-            own.add(function)
-        for findings in [own, *map(_findings_in_class, kind.__mro__)]:
-            for path in findings.paths:
-                found: Module | None = module
-                for name in path:
-                    found = found and registered(found, "modules").get(name)
-                if found is not None:
-                    tested[id(found)] = kind.__name__
-            if findings.names:
-                members = (vars(module).get(name) or static_attribute(kind, name) for name in findings.names)
-                classes = findings.classes.union(*map(_classes_in, members))
-                tested.update((id(each), kind.__name__) for each in _descendants(module) if class_of(each) in classes)
+        kind, attributes = class_of(module), vars(module)
+        every_test = [_tests_in(each, kind) for each in _functions_in(attributes.values())]
+        for tests in every_test + [tests for each in kind.__mro__ for tests in _tests_in_class(each)]:
+            found = [child for path in tests.paths if (child := _follow(module, path)) is not None]
+            classes = tests.classes | _classes_in(
+                attributes[name] for name in tests.names & attributes.keys()
+            )
+            if tests.has_others:
+                classes.update(map(class_of, found))
+            found += [each for each in _descendants(module) if class_of(each) in classes] if classes else []
+            tested.update(dict.fromkeys(map(id, found), kind.__name__))
     return tested
 
 
-def _descendants(module: Module) -> Iterator[Module]:
-    for child in registered(module, "modules").values():
-        if child is not None:
-            yield child
-            yield from _descendants(child)
+def _follow(module: Module | None, path: tuple[str, ...]) -> Module | None:
+    for name in path:
+        module = None if module is None else registered(module, "modules").get(name)
+    return module
+
+
+def _descendants(module: Module) -> Iterable[Module]:
+    found = {id(module): module}
+    for each in (queue := [module]):
+        children = (child for child in registered(each, "modules").values() if child is not None)
+        queue += [found.setdefault(id(child), child) for child in children if id(child) not in found]
+    return queue[1:]

@@ -1,1 +1,1 @@
-"""How paddle_ops meets torch's tools. All of its patches to torch, and all its use of private API, are here."""
+"""How paddle_ops meets torch's tools. All its patches of torch and its use of private API are here."""

@@ -46,7 +46,9 @@ def can_pass_a_dtype() -> bool:
     return V.aot_compilation is not True
 
 
-def private_formula(name: str, keeps_kernel: Callable[..., bool] | None = None) -> Callable[[Function], Function]:
+def private_formula(
+    name: str, keeps_kernel: Callable[..., bool] | None = None
+) -> Callable[[Function], Function]:
     """Registers a private operator's formula. `keeps_kernel` takes the same arguments, all by position."""
     operator = getattr(torch.ops.paddle_ops, name).default
 

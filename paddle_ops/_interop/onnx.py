@@ -57,12 +57,18 @@ def _run_layer(
         # The zeros come from the other bias, since the TorchScript exporter would put new ones on the CPU.
         biases.insert(int(options.has_bias_ih), biases[0] - biases[0])
     inputs = [input, weight_ih, weight_hh, torch.cat(biases, 1) if biases else None]
-    inputs += [None if lengths is None else lengths.int(), *([state.type_as(input) for state in states] or [None])]
+    inputs += [None if lengths is None else lengths.int()]
+    inputs += [state.type_as(input) for state in states] if states else [None]
     attributes = _attributes(options, hidden)
 
     def in_onnx_layout() -> list[Tensor]:
-        output, *finals = recurrence.run_layers(input, states, parameters, lengths, None, None, None, options, False)
-        return [output.unflatten(2, (directions, -1)).transpose(1, 2), *(each.type_as(output) for each in finals)]
+        output, *finals = recurrence.run_layers(
+            input, states, parameters, lengths, None, None, None, options, False
+        )
+        return [
+            output.unflatten(2, (directions, -1)).transpose(1, 2),
+            *(each.type_as(output) for each in finals),
+        ]
 
     if torch.jit.is_tracing():
         output, *finals = _TracedNode.apply(in_onnx_layout, (cell, 1 + state_count, attributes), *inputs)

@@ -28,7 +28,9 @@ def _run_one_recurrence(
     for parameter in parameters:
         if parameter is not None:
             given.append(parameter)
-    results = run_layers(input, [each[None] for each in states], given, lengths, resets, None, None, options, False)
+    results = run_layers(
+        input, [each[None] for each in states], given, lengths, resets, None, None, options, False
+    )
     return [results[0]] + [each[0] for each in results[1:]]
 
 
@@ -48,9 +50,17 @@ def _gru(
     gate_activation: str = "sigmoid",
 ) -> tuple[Tensor, Tensor]:
     options = Options(
-        has_bias_ih=bias_ih is not None, has_bias_hh=bias_hh is not None, reverse=reverse, batch_first=batch_first,
-        reset_after=reset_after, activation=activation, gate_activation=gate_activation)
-    output, h_n = _run_one_recurrence(input, _listed(hx), [weight_ih, weight_hh, bias_ih, bias_hh], lengths, resets, options)
+        has_bias_ih=bias_ih is not None,
+        has_bias_hh=bias_hh is not None,
+        reverse=reverse,
+        batch_first=batch_first,
+        reset_after=reset_after,
+        activation=activation,
+        gate_activation=gate_activation,
+    )
+    output, h_n = _run_one_recurrence(
+        input, _listed(hx), [weight_ih, weight_hh, bias_ih, bias_hh], lengths, resets, options
+    )
     return output, h_n
 
 
@@ -67,7 +77,9 @@ def _lstm(
     reverse: bool = False,
     batch_first: bool = False,
 ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-    options = Options("LSTM", 1, 1, bias_ih is not None, bias_hh is not None, weight_hr is not None, reverse, batch_first)
+    options = Options(
+        "LSTM", 1, 1, bias_ih is not None, bias_hh is not None, weight_hr is not None, reverse, batch_first
+    )
     parameters = [weight_ih, weight_hh, bias_ih, bias_hh, weight_hr]
     output, h_n, c_n = _run_one_recurrence(input, _listed_pair(hx), parameters, lengths, resets, options)
     return output, (h_n, c_n)
@@ -105,7 +117,12 @@ class _Layers(torch.nn.RNNBase):
         """Hides the overloads of torch's own."""
 
     def _run(
-        self, input: Tensor, states: list[Tensor], lengths: Tensor | None, resets: Tensor | None, batch_sizes: Tensor | None
+        self,
+        input: Tensor,
+        states: list[Tensor],
+        lengths: Tensor | None,
+        resets: Tensor | None,
+        batch_sizes: Tensor | None,
     ) -> list[Tensor]:
         is_batched = input.dim() == 3 or batch_sizes is not None
         batch_first = self.batch_first and input.dim() == 3
@@ -114,16 +131,29 @@ class _Layers(torch.nn.RNNBase):
             resets = None if resets is None else resets.unsqueeze(1)
         reset_after, activation, gate_activation = self._scripted_cell
         options = Options(
-            self.mode.split("_")[0], self.num_layers, 2 if self.bidirectional else 1, self.bias, self.bias, self.proj_size > 0,
-            False, batch_first, self.dropout if self.training else 0.0, reset_after, True,
-            "relu" if self.mode == "RNN_RELU" else activation, gate_activation)
+            self.mode.split("_")[0],
+            self.num_layers,
+            2 if self.bidirectional else 1,
+            self.bias,
+            self.bias,
+            self.proj_size > 0,
+            False,
+            batch_first,
+            self.dropout if self.training else 0.0,
+            reset_after,
+            True,
+            "relu" if self.mode == "RNN_RELU" else activation,
+            gate_activation,
+        )
         self.check_input(input, batch_sizes)
         batch = input.shape[0 if batch_first else 1] if batch_sizes is None else int(batch_sizes[0])
         zeros = zero_states(input, batch, self._flat_weights, options)
         for index, state in enumerate(states):
             self.check_hidden_size(state, (zeros[index].shape[0], batch, zeros[index].shape[2]))
         states = states if len(states) > 0 else zeros
-        results = run_layers(input, states, self._flat_weights, lengths, resets, batch_sizes, None, options, True)
+        results = run_layers(
+            input, states, self._flat_weights, lengths, resets, batch_sizes, None, options, True
+        )
         return results if is_batched else [result.squeeze(1) for result in results]
 
     def _run_packed(self, input: PackedSequence, states: list[Tensor]) -> tuple[PackedSequence, list[Tensor]]:
@@ -131,14 +161,22 @@ class _Layers(torch.nn.RNNBase):
         if order is not None:
             states = [state.index_select(1, order) for state in states]
         results = self._run(data, states, None, None, batch_sizes)
-        finals = results[1:] if inverse_order is None else [each.index_select(1, inverse_order) for each in results[1:]]
+        finals = (
+            results[1:]
+            if inverse_order is None
+            else [each.index_select(1, inverse_order) for each in results[1:]]
+        )
         return PackedSequence(results[0], batch_sizes, order, inverse_order), finals
 
 
 class _OneState(_Layers):
     @torch.jit.export
     def _padded(
-        self, input: Tensor, hx: Tensor | None = None, lengths: Tensor | None = None, resets: Tensor | None = None
+        self,
+        input: Tensor,
+        hx: Tensor | None = None,
+        lengths: Tensor | None = None,
+        resets: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         output, h_n = self._run(input, _listed(hx), lengths, resets, None)
         return output, h_n
@@ -152,7 +190,11 @@ class _OneState(_Layers):
 class _TwoStates(_Layers):
     @torch.jit.export
     def _padded(
-        self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None, lengths: Tensor | None = None, resets: Tensor | None = None
+        self,
+        input: Tensor,
+        hx: tuple[Tensor, Tensor] | None = None,
+        lengths: Tensor | None = None,
+        resets: Tensor | None = None,
     ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         output, h_n, c_n = self._run(input, _listed_pair(hx), lengths, resets, None)
         return output, (h_n, c_n)
@@ -166,30 +208,35 @@ class _TwoStates(_Layers):
 
 
 @functools.cache
-def _scriptable(kind: type[Module], is_activated: bool) -> type[Module]:
+def _scriptable(kind: type, is_activated: bool) -> type[Module]:
     ours, torchs, *_ = (each for each in kind.__mro__ if "forward" in vars(each))
     members = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
     if issubclass(kind, torch.nn.RNNBase):
-        return type(kind.__name__, (_TwoStates if issubclass(ours, torch.nn.LSTM) else _OneState, kind), members)
+        return type(
+            kind.__name__, (_TwoStates if issubclass(ours, torch.nn.LSTM) else _OneState, kind), members
+        )
     forward = vars(_ActivatedLinear if is_activated else torchs)["forward"]
     return type(kind.__name__, (kind,), members | {"forward": forward})
 
 
 def _has_our_forward(module: Module) -> bool:
-    owner = next(each for each in type(module).__mro__ if "forward" in vars(each))
-    return owner.__module__.startswith("paddle_ops.") and owner.__module__ != __name__ and vars(owner)["forward"].__globals__["__name__"].startswith("paddle_ops.")
+    forward = next(vars(each)["forward"] for each in type(module).__mro__ if "forward" in vars(each))
+    home = getattr(forward, "__globals__", {}).get("__name__", "")  # `functools.wraps` copies `__module__`
+    return home.startswith("paddle_ops.") and home != __name__
 
 
 @functools.cache
 def let_torchscript_compile() -> None:
     from paddle_ops.nn._linear import Linear, activation_of
 
-    recursive = torch.jit._recursive
+    recursive: Any = torch.jit._recursive
     create_script_module = recursive.create_script_module
 
     @functools.wraps(create_script_module)
     def create_from_scriptable(model: Module, *arguments: Any, **keywords: Any) -> Any:
-        ours = [(module, type(module)) for module in model.modules() if _has_our_forward(module)]
+        ours: list[tuple[Module, type]] = [
+            (module, type(module)) for module in model.modules() if _has_our_forward(module)
+        ]
         try:
             for module, kind in ours:
                 if isinstance(module, torch.nn.RNNBase):

@@ -58,7 +58,7 @@ def _class_weights(logits: Tensor, weight: Tensor | None, axis: int) -> Tensor:
 def _labels(
     logits: Tensor, target: Tensor, weight: Tensor | None, axis: int, ignore_index: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's class, that class's weight, and whether the row is ignored, with an axis of 1 for classes."""
+    """Each row's class, its weight, and whether the row is ignored, with an axis of 1 for the classes."""
     is_ignored = (target == ignore_index).unsqueeze(axis)
     classes = target.unsqueeze(axis).masked_fill(is_ignored, 0)
     # Indexing would count a negative label from the end. Past the end it fails the check of its bounds.
@@ -111,7 +111,7 @@ def _backward(
     ignore_index: int,
     smoothing: float,
 ) -> Tensor:
-    """This is elementwise, so Inductor does as well as our kernel, and can fuse it with a cast or a padding."""
+    """This is elementwise, so Inductor does as well as our kernel, and can fuse it with a cast."""
     x = widen(input)
     largest, log_sum = (each.unsqueeze(axis) for each in normalizers.unbind(-1))
     # A higher derivative must see that the normalizers depend on the logits.

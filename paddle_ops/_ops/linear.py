@@ -56,13 +56,13 @@ def fc(
     The first `in_num_col_dims` axes of the input stay, and the others are flattened to K. With
     `padding_weights` the weight is `[K + 4, N + 4]`, and only `weight[:K, :N]` counts.
     """
-    return route(input, weight, bias).fc(
-        input, weight, bias, activation, in_num_col_dims, padding_weights
-    )
+    return route(input, weight, bias).fc(input, weight, bias, activation, in_num_col_dims, padding_weights)
 
 
 @formula_of("linear")
-def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
+def _linear(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None
+) -> Tensor:
     return activate(functional.linear(input, weight, bias), activation)
 
 

@@ -124,7 +124,7 @@ def _move_back(output: Tensor, input: Tensor, dim: int | None, count: int) -> Te
 
 
 def _is_wider(parameter: Tensor | None, input: Tensor) -> bool:
-    """Beside 16 bits, torch refuses a float32 parameter on a GPU, and on the CPU adds its gradient up in 16."""
+    """Beside 16 bits, torch refuses a float32 parameter on a GPU, and on the CPU sums its gradient in 16."""
     if not isinstance(input, Tensor) or not isinstance(parameter, Tensor):  # torch.fx's proxies are not
         return False
     is_mixed = parameter.dtype == torch.float32 and input.dtype in [torch.float16, torch.bfloat16]
@@ -146,7 +146,9 @@ def _layer_norm(
 ) -> Tensor:
     x = _move_last(input, dim, len(normalized_shape))
     if _is_wider(weight, input) or _is_wider(bias, input):
-        y = functional.layer_norm(x.float(), normalized_shape, _as_float(weight), _as_float(bias), eps).to(input.dtype)
+        y = functional.layer_norm(x.float(), normalized_shape, _as_float(weight), _as_float(bias), eps).to(
+            input.dtype
+        )
     else:
         y = functional.layer_norm(x, normalized_shape, weight, bias, eps)
     return _move_back(y, input, dim, len(normalized_shape))
@@ -260,7 +262,9 @@ def _add_forward(
     return *_forward(total, weight, bias, eps, axis, dtype, statistics, 0, centres), total
 
 
-@private_formula("_layer_norm_backward", lambda _, x, *rest: _keeps_kernel(x, rest[4], _argument(rest, 7), True))
+@private_formula(
+    "_layer_norm_backward", lambda _, x, *rest: _keeps_kernel(x, rest[4], _argument(rest, 7), True)
+)
 def _backward(
     grad_output: Tensor,
     input: Tensor,
@@ -285,5 +289,10 @@ def _backward(
     centred = g - g.mean(axes, keepdim=True) if centres else g
     dx = inverse_deviation * (centred - normalized * (g * normalized).mean(axes, keepdim=True))
     grads = [(dx if grad_sum is None else dx + grad_sum).to(input.dtype).contiguous()]
-    grads += [(each.sum(others) if others else each).reshape(-1).to(parameter_dtype, copy=not others) for each in (dy * normalized, dy)]
-    return tuple(grad if is_wanted else grad.new_empty(0) for grad, is_wanted in zip(grads, mask, strict=True))
+    grads += [
+        (each.sum(others) if others else each).reshape(-1).to(parameter_dtype, copy=not others)
+        for each in (dy * normalized, dy)
+    ]
+    return tuple(
+        grad if is_wanted else grad.new_empty(0) for grad, is_wanted in zip(grads, mask, strict=True)
+    )

@@ -76,8 +76,12 @@ def _step(from_input: Tensor, states: list[Tensor], own: Parameters, options: Op
     r, z = activate(gates, options.gate_activation).chunk(2, 1)
     if options.is_dynamic_gru:
         z, r = r, z
-    from_state = _multiply(h if options.reset_after else r * h, weight[split:], None if bias is None else bias[split:])
-    n = activate(from_input[:, split:] + (r * from_state if options.reset_after else from_state), options.activation)
+    from_state = _multiply(
+        h if options.reset_after else r * h, weight[split:], None if bias is None else bias[split:]
+    )
+    n = activate(
+        from_input[:, split:] + (r * from_state if options.reset_after else from_state), options.activation
+    )
     return [(1 - z) * n + z * h if options.update_keeps_state else (1 - z) * h + z * n]
 
 
@@ -90,7 +94,7 @@ def run_direction(
     reverse: bool,
     options: Options,
 ) -> list[Tensor]:
-    """Runs one recurrence over `[T, B, I]`. Returns the output, which is zero where not valid, and the states."""
+    """Runs one recurrence over `[T, B, I]`. Returns the output, zero where not valid, and the states."""
     weight_ih, bias_ih, steps = own.weight_ih, own.bias_ih, input.shape[0]
     if is_valid is not None:
         input = input.masked_fill(~is_valid[..., None], 0)
@@ -123,11 +127,22 @@ def has_torchs_cell(cell: str, reset_after: bool, activation: str, gate_activati
 
 
 def _run_torchs_layers(
-    input: Tensor, states: list[Tensor], parameters: list[Tensor], batch_sizes: Tensor | None, options: Options
+    input: Tensor,
+    states: list[Tensor],
+    parameters: list[Tensor],
+    batch_sizes: Tensor | None,
+    options: Options,
 ) -> list[Tensor]:
     # cuDNN has a backward pass only in training mode.
     trains = options.dropout > 0 or torch.is_grad_enabled()
-    shared = (parameters, options.has_bias_ih, options.layers, options.dropout, trains, options.directions == 2)
+    shared = (
+        parameters,
+        options.has_bias_ih,
+        options.layers,
+        options.dropout,
+        trains,
+        options.directions == 2,
+    )
     if options.cell == "LSTM":
         if batch_sizes is None:
             output, h_n, c_n = torch.lstm(input, states, *shared, options.batch_first)
@@ -154,10 +169,14 @@ def zero_states(input: Tensor, batch: int, parameters: list[Tensor], options: Op
     weight_hh = parameters_of(parameters, 0, options).weight_hh
     widths = [weight_hh.shape[1], weight_hh.shape[0] // 4] if options.cell == "LSTM" else [weight_hh.shape[1]]
     dtype = torch.float32 if options.wide_states else input.dtype
-    return [input.new_zeros(options.layers * options.directions, batch, width, dtype=dtype) for width in widths]
+    return [
+        input.new_zeros(options.layers * options.directions, batch, width, dtype=dtype) for width in widths
+    ]
 
 
-def _valid_steps(input: Tensor, lengths: Tensor | None, batch_sizes: Tensor | None, options: Options) -> Tensor | None:
+def _valid_steps(
+    input: Tensor, lengths: Tensor | None, batch_sizes: Tensor | None, options: Options
+) -> Tensor | None:
     """A `[T, B]` mask of the steps that exist, unless all do."""
     if batch_sizes is not None:
         return (torch.arange(int(batch_sizes[0]), device="cpu") < batch_sizes[:, None]).to(input.device)
@@ -181,7 +200,9 @@ def _padded(rows: Tensor, is_valid: Tensor | None, positions: Tensor | None, opt
     """A tensor with the input's layout, as `[T, B, ...]`."""
     if is_valid is None or positions is None:
         return rows.transpose(0, 1) if options.batch_first else rows
-    padded = rows.new_zeros(is_valid.numel(), rows.shape[1]).index_copy(0, positions, rows[: positions.numel()])
+    padded = rows.new_zeros(is_valid.numel(), rows.shape[1]).index_copy(
+        0, positions, rows[: positions.numel()]
+    )
     return padded.view(is_valid.shape[0], is_valid.shape[1], rows.shape[1])
 
 
@@ -202,8 +223,14 @@ def run_layers(
         if options.is_dynamic_gru and lengths is not None:
             batch = lengths.shape[0]
         states = zero_states(input, batch, parameters, options)
-    is_torchs = has_torchs_cell(options.cell, options.reset_after, options.activation, options.gate_activation)
-    is_torchs = is_torchs and options.has_bias_ih == options.has_bias_hh and not (options.reverse or options.wide_states)
+    is_torchs = has_torchs_cell(
+        options.cell, options.reset_after, options.activation, options.gate_activation
+    )
+    is_torchs = (
+        is_torchs
+        and options.has_bias_ih == options.has_bias_hh
+        and not (options.reverse or options.wide_states)
+    )
     if may_use_torchs_layer and is_torchs and lengths is None and resets is None and input.numel() > 0:
         return _run_torchs_layers(input, states, parameters, batch_sizes, options)
 
@@ -222,13 +249,17 @@ def run_layers(
         for direction in range(options.directions):
             index = layer * options.directions + direction
             own, reverse = parameters_of(parameters, index, options), options.reverse or direction == 1
-            results = run_direction(x, [state[index] for state in states], own, is_valid, resets, reverse, options)
+            results = run_direction(
+                x, [state[index] for state in states], own, is_valid, resets, reverse, options
+            )
             outputs.append(results[0])
             finals.append(results[1:])
         x = torch.cat(outputs, 2)
 
     if positions is not None:
-        x = functional.pad(x.flatten(0, 1).index_select(0, positions), [0, 0, 0, input.shape[0] - positions.numel()])
+        x = functional.pad(
+            x.flatten(0, 1).index_select(0, positions), [0, 0, 0, input.shape[0] - positions.numel()]
+        )
     elif options.batch_first:
         x = x.transpose(0, 1).contiguous()
     return [x] + [torch.stack([own[i] for own in finals]) for i in range(len(states))]

@@ -66,9 +66,7 @@ def gru(
     """
     parameters = (weight_ih, weight_hh, bias_ih, bias_hh)
     options = (reverse, batch_first, reset_after, activation, gate_activation)
-    return route(input, hx, *parameters).gru(
-        input, hx, *parameters, as_lengths(lengths), resets, *options
-    )
+    return route(input, hx, *parameters).gru(input, hx, *parameters, as_lengths(lengths), resets, *options)
 
 
 def lstm(
@@ -94,9 +92,7 @@ def lstm(
         weight_hr: `[P, H]`, which projects each step's `h`. Without it, P is H.
     """
     tensors = (input, *as_states("lstm", hx), weight_ih, weight_hh, bias_ih, bias_hh, weight_hr)
-    output, h_n, c_n = route(*tensors).lstm(
-        *tensors, as_lengths(lengths), resets, reverse, batch_first
-    )
+    output, h_n, c_n = route(*tensors).lstm(*tensors, as_lengths(lengths), resets, reverse, batch_first)
     return output, (h_n, c_n)
 
 
@@ -148,4 +144,6 @@ def _recurrence(
         if onnx.has_node_for(options, resets, batch_sizes):
             return onnx.run_layers(input, states, parameters, lengths, options)
         run = recurrence.run_layers  # the steps are unrolled
-    return run(input, states, parameters, lengths, resets, batch_sizes, dropout_mask, options, may_use_torchs_layer)
+    return run(
+        input, states, parameters, lengths, resets, batch_sizes, dropout_mask, options, may_use_torchs_layer
+    )

@@ -46,7 +46,9 @@ class Ours(Module):
 def _is_fx_leaf(module: Module) -> bool:
     """fx traces through subclasses, as it does through those of torch's modules, but not a recurrence."""
     kind = type(module)
-    is_recurrent = issubclass(kind, (RNNBase, RNNCellBase)) and kind.forward.__module__.startswith("paddle_ops.")
+    is_recurrent = issubclass(kind, (RNNBase, RNNCellBase)) and kind.forward.__module__.startswith(
+        "paddle_ops."
+    )
     return is_recurrent or kind.__module__ == "paddle_ops.nn"
 
 
@@ -54,8 +56,8 @@ def _is_parametrized(module: Module) -> bool:
     return bool(registered(module, "modules").get("parametrizations"))
 
 
-def class_of(module: Module) -> type[Module]:
-    """The class that the module's author chose. A parametrized module has another on top, for its properties."""
+def class_of(module: Module) -> Any:
+    """The class that the module's author chose. A parametrized module has another on top of it."""
     return type(module).__bases__[0] if _is_parametrized(module) else type(module)
 
 

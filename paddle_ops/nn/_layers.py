@@ -64,7 +64,7 @@ class GRU(_Layers, torch.nn.GRU):
         changed = (f", {name}={value!r}" for (name, default), value in options if value != default)
         return super().extra_repr() + "".join(changed)
 
-    def forward(  # type: ignore[override]
+    def forward(
         self,
         input: Tensor | PackedSequence,
         hx: Tensor | None = None,
@@ -85,7 +85,7 @@ class GRU(_Layers, torch.nn.GRU):
 class RNN(_Layers, torch.nn.RNN):
     """`torch.nn.RNN`, with the `lengths` and `resets` of `paddle_ops.gru`."""
 
-    def forward(  # type: ignore[override]
+    def forward(
         self,
         input: Tensor | PackedSequence,
         hx: Tensor | None = None,
@@ -100,7 +100,7 @@ class RNN(_Layers, torch.nn.RNN):
 class LSTM(_Layers, torch.nn.LSTM):
     """`torch.nn.LSTM`, with the `lengths` and `resets` of `paddle_ops.lstm`."""
 
-    def forward(  # type: ignore[override]
+    def forward(
         self,
         input: Tensor | PackedSequence,
         hx: tuple[Tensor, Tensor] | None = None,
@@ -131,7 +131,11 @@ def _is_faster_in_cudnn(lstm: _Layers, input: Any, states: list[Tensor]) -> bool
     is_packed = isinstance(input, PackedSequence)
     data = input.data if is_packed else input
     # cuDNN cannot be compiled, has no backward pass in eval(), and has dtypes of its own under autocast.
-    if torch.compiler.is_compiling() or (torch.is_grad_enabled() and not lstm.training) or is_under_torch_func():
+    if (
+        torch.compiler.is_compiling()
+        or (torch.is_grad_enabled() and not lstm.training)
+        or is_under_torch_func()
+    ):
         return False
     if not data.is_cuda or (CONVERTED not in lstm.__dict__ and _autocasts(data)):
         return False
@@ -139,25 +143,43 @@ def _is_faster_in_cudnn(lstm: _Layers, input: Any, states: list[Tensor]) -> bool
     units = lstm.hidden_size + (lstm.proj_size if states else 0)
     products = data.shape[:-1].numel() * units**2
     return steps > 0 and (
-        steps < _FEWEST_PROJECTED_STEPS or units > _MOST_PROJECTED_UNITS or products > steps * _MOST_PROJECTED_PRODUCTS
+        steps < _FEWEST_PROJECTED_STEPS
+        or units > _MOST_PROJECTED_UNITS
+        or products > steps * _MOST_PROJECTED_PRODUCTS
     )
 
 
 def _run(
-    module: _Layers, kind: Any, input: Any, hx: Any, states: list[Tensor], lengths: Lengths | None, resets: Tensor | None
+    module: _Layers,
+    kind: Any,
+    input: Any,
+    hx: Any,
+    states: list[Tensor],
+    lengths: Lengths | None,
+    resets: Tensor | None,
 ) -> tuple[Any, Any]:
     is_packed, has_masks = isinstance(input, PackedSequence), lengths is not None or resets is not None
     if is_packed and has_masks:
-        raise ValueError(f"{kind.__name__}: lengths and resets need a padded input, but input is a PackedSequence")
-    data, parameters, cell = input[0] if is_packed else input, parameters_of(module, kind), module._cell_options()
+        raise ValueError(
+            f"{kind.__name__}: lengths and resets need a padded input, but input is a PackedSequence"
+        )
+    data, parameters, cell = (
+        input[0] if is_packed else input,
+        parameters_of(module, kind),
+        module._cell_options(),
+    )
     tensors = (data, *states, *parameters)
     operators = route(*tensors)
-    if not has_masks and (cell is _USUAL_CELL or has_torchs_cell("GRU", *cell)) and (
-        _is_patched()
-        or has_patched_recurrent_functions()
-        or is_for_torchs_module(module, operators, tensors)
-        or not 2 <= data.dim() <= 3
-        or (module.proj_size and _is_faster_in_cudnn(module, input, states))
+    if (
+        not has_masks
+        and (cell is _USUAL_CELL or has_torchs_cell("GRU", *cell))
+        and (
+            _is_patched()
+            or has_patched_recurrent_functions()
+            or is_for_torchs_module(module, operators, tensors)
+            or not 2 <= data.dim() <= 3
+            or (module.proj_size and _is_faster_in_cudnn(module, input, states))
+        )
     ):
         output, finals = super(kind, module).forward(input, hx)
         return output.contiguous() if isinstance(output, Tensor) else output, finals
@@ -169,10 +191,14 @@ def _run(
         output, *finals = run(call, input, states)
     elif input.dim() == 2:
         masks = as_lengths(lengths), None if resets is None else _as_batch_of_one(resets)
-        results = _call_operator(call, input.unsqueeze(1), [_as_batch_of_one(each) for each in states], *masks, False)
+        results = _call_operator(
+            call, input.unsqueeze(1), [_as_batch_of_one(each) for each in states], *masks, False
+        )
         output, *finals = (result.squeeze(1) for result in results)
     else:
-        output, *finals = _call_operator(call, input, states, as_lengths(lengths) if has_masks else None, resets, module.batch_first)
+        output, *finals = _call_operator(
+            call, input, states, as_lengths(lengths) if has_masks else None, resets, module.batch_first
+        )
     return output, finals[0] if len(finals) == 1 else tuple(finals)
 
 

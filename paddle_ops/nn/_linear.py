@@ -25,7 +25,9 @@ class Linear(Ours, torch.nn.Linear):
         activation: str | None = None,
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
-        self.activation = None if activation is None else check_activation("activation", activation, ACTIVATIONS)
+        self.activation = (
+            None if activation is None else check_activation("activation", activation, ACTIVATIONS)
+        )
 
     def forward(self, input: Tensor) -> Tensor:
         if _is_patched():
@@ -46,5 +48,10 @@ def activation_of(linear: torch.nn.Module) -> str | None:
 
 
 def is_plain_linear(module: torch.nn.Module) -> bool:
-    """Whether a call of the module is just `paddle_ops.linear` without an activation, but for global hooks."""
-    return type(module).forward is _FORWARD and is_bare(module) and not activation_of(module) and not _is_patched()
+    """Whether a call of the module is `paddle_ops.linear` with no activation, but for global hooks."""
+    return (
+        type(module).forward is _FORWARD
+        and is_bare(module)
+        and not activation_of(module)
+        and not _is_patched()
+    )

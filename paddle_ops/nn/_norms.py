@@ -31,4 +31,10 @@ class RMSNorm(Ours, torch.nn.RMSNorm):
 
 
 def _may_be_channels_last(x: object) -> bool:
-    return isinstance(x, Tensor) and x.ndim > 3 and not x.is_contiguous() and not x.is_nested and x.stride(1) <= x.stride(-1)
+    return (
+        isinstance(x, Tensor)
+        and x.ndim > 3
+        and not x.is_contiguous()
+        and not x.is_nested
+        and x.stride(1) <= x.stride(-1)
+    )

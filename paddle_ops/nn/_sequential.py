@@ -40,7 +40,11 @@ class Sequential(Ours, torch.nn.Sequential):
         names, modules, index = list(children), list(children.values()), 0
         while index < len(modules):
             module = modules[index]
-            name = names[index] in fused and index + 1 < len(modules) and fusable_activation(module, modules[index + 1])
+            name = (
+                names[index] in fused
+                and index + 1 < len(modules)
+                and fusable_activation(module, modules[index + 1])
+            )
             if name and not has_global_hooks() and route_to_kernels(input):
                 input, index = linear(input, *weight_and_bias(module, Linear), name), index + 2
             else:
@@ -52,9 +56,15 @@ ORIGINALS[Sequential] = torch.nn.Sequential
 
 
 def fusable_activation(first: Module | None, second: Any) -> str | None:
-    """The activation's name, if the two are a plain Linear and an activation that nobody has hooked or wrapped."""
+    """The activation's name, if these are a Linear and an activation that nobody has hooked or wrapped."""
     is_patched = ACTIVATION_MODULES.get(type(second))
-    if first is None or is_patched is None or is_patched() or not is_bare(second) or not is_plain_linear(first):
+    if (
+        first is None
+        or is_patched is None
+        or is_patched()
+        or not is_bare(second)
+        or not is_plain_linear(first)
+    ):
         return None
     if type(second) is torch.nn.GELU:
         return {"none": "gelu", "tanh": "gelu_tanh"}.get(second.approximate)

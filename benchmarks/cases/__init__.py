@@ -1,0 +1,1 @@
+"""The problems that are timed, in a file for each op."""

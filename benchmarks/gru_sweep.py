@@ -1,3 +1,0 @@
-from benchmarks.recurrent import sweep
-
-CASES = sweep("GRU")

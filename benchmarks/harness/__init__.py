@@ -1,0 +1,1 @@
+"""Checks a case's results, and times it."""

@@ -1,3 +1,0 @@
-from benchmarks.gru_cell import cases
-
-CASES = cases("LSTMCell")

@@ -1,0 +1,1 @@
+"""Whole models: `python -m benchmarks.models --help`."""

@@ -1,4 +1,0 @@
-from benchmarks.lstm import SIZES
-from benchmarks.recurrent import case
-
-CASES = [case("RNN", *sizes) for sizes in SIZES]

@@ -1,0 +1,36 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+import paddle_ops as po
+
+ROOT = Path(__file__).parents[2]
+PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+
+def examples(name):
+    found = re.findall(r"^```python\n(.*?)^```", PAGES[name].read_text(), re.M | re.S)
+    return [example for example in found if hasattr(torch.jit, "script") or "torch.jit" not in example]
+
+
+@pytest.mark.parametrize("name", [name for name in PAGES if examples(name)])
+def test_examples_run(name, tmp_path, monkeypatch):
+    """A page's examples run in order, as a reader would type them."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "page.py").write_text("\n".join(examples(name)))  # TorchScript reads source files
+    assert runpy.run_path("page.py")["po"] is po
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links_lead_somewhere(name):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", PAGES[name].read_text())
+    assert [target for target in targets if not (PAGES[name].parent / target).exists()] == []
+
+
+def test_the_api_page_names_everything_public():
+    page = PAGES["api.md"].read_text()
+    names = [*po.__all__, *po.nn.__all__, *po.debug.__all__]
+    assert [name for name in names if not re.search(rf"[`.]{name}\b", page)] == []

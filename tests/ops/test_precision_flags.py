@@ -1,0 +1,52 @@
+"""The ops follow torch's flags for the precision of products."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import paddle_ops as po
+
+from support.accuracy import relative_error
+from support.deployed import inputs
+from support.paths import TF32_EPS
+from support.tensors import randn
+
+FLOAT32_ERROR = """
+import copy, torch, paddle_ops as po
+torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.enabled = {matmul}, {cudnn}
+modules = [po.nn.GRU(256, 256), po.nn.GRUCell(256, 256), po.nn.Linear(256, 256)]
+for module, x in zip(modules, [torch.randn(20, 64, 256), *torch.randn(2, 512, 256)]):
+    exact, got = copy.deepcopy(module).double()(x.double())[0], module.cuda()(x.cuda())[0].cpu()
+    print(((got - exact).norm() / exact.norm()).item())
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("matmul", "cudnn", "variables"), [(False, False, {}), (True, True, {"NVIDIA_TF32_OVERRIDE": "0"})]
+)
+def test_tf32_is_off_wherever_it_is_in_torch(matmul, cudnn, variables):
+    command = [sys.executable, "-c", FLOAT32_ERROR.format(matmul=matmul, cudnn=cudnn)]
+    errors = subprocess.check_output(command, env=os.environ | variables, text=True).split()
+    assert len(errors) == 3 and max(map(float, errors)) < 1e-6
+
+
+@pytest.mark.gpu
+def test_tf32_follows_the_matmul_flag(matmul_flag_restored):
+    x, weight, _ = inputs(512, 512, 512)
+    exact = x.double() @ weight.double().T
+    assert (po.linear(x, weight) - exact).abs().max() < 2e-5
+    torch.backends.cuda.matmul.allow_tf32 = True
+    if torch.cuda.get_device_capability() >= (8, 0):
+        assert 1e-4 < (po.linear(x, weight) - exact).abs().max() < 1e-2
+
+
+@pytest.mark.gpu
+def test_an_rnn_of_one_unit_keeps_full_precision_as_cudnn_does(tf32):
+    ours, exact = po.nn.RNN(520, 1, device="cuda"), torch.nn.RNN(520, 1, device="cuda", dtype=torch.float64)
+    exact.load_state_dict(ours.state_dict())
+    x = randn(2, 384, 520)
+    assert relative_error(ours(x)[0], exact(x.double())[0]) < TF32_EPS / 50

@@ -1,0 +1,73 @@
+"""Lets CPU tensors take the kernels' route, with each private operator's formula in its kernel's place.
+
+All that lies above the kernels then runs without a GPU: `convert`'s programs, the autograd functions, and
+what they save.
+"""
+
+import contextlib
+
+import torch
+
+from paddle_ops._interop.inductor import decompositions
+from paddle_ops._interop.routing import formulas
+from paddle_ops._ops.recurrence import Options, run_layers
+
+from support.launches import setting
+
+OPTION_COUNT = len(Options._fields)
+
+
+def _run(input, hx, cx, parameters, lengths, resets, batch_sizes, kept, options):
+    states = [state[None] if options.flat_states else state for state in (hx, cx) if state is not None]
+    output, *finals = run_layers(
+        input, states, list(parameters), lengths, resets, batch_sizes, kept, options, False
+    )
+    return [output, *(final[0] if options.flat_states else final for final in finals)]
+
+
+def _recurrence_forward(*arguments):
+    results = _run(*arguments[:8], Options(*arguments[9:-1]))
+    # The last result stands for the gates, which this backward pass does not need.
+    return *results, *(arguments[0].new_empty(0) for _ in range(4 - len(results)))
+
+
+def _recurrence_backward(input, hx, cx, parameters, *arguments):
+    options, (*grads, output, _, wanted) = (
+        Options(*arguments[5 : 5 + OPTION_COUNT]),
+        arguments[5 + OPTION_COUNT :],
+    )
+    tensors = dict(enumerate([input, hx, cx, *parameters]))
+
+    def run(own):
+        input, hx, cx, *parameters = (tensors | own).values()
+        return _run(input, hx, cx, parameters, *arguments[:4], options)
+
+    results, pull_back = torch.func.vjp(
+        run, {bit: each for bit, each in tensors.items() if wanted >> bit & 1}
+    )
+    torch.testing.assert_close(output, results[0], msg="the saved output has changed")  # the kernels read it
+    [found] = pull_back(
+        [torch.zeros_like(each) if grad is None else grad for each, grad in zip(results, grads, strict=False)]
+    )
+    return [each.contiguous() for each in found.values()]
+
+
+def _as_kernel(formula):
+    """A kernel's results are new tensors, and autocast has no effect on it."""
+
+    def kernel(*arguments):
+        with torch.autocast("cpu", enabled=False):
+            return torch.utils._pytree.tree_map(torch.clone, formula(*arguments))
+
+    return kernel
+
+
+@contextlib.contextmanager
+def cpu_kernels():
+    names = [operator.name().partition("::")[2] for operator in decompositions]
+    kernels = {name: getattr(formulas, name) for name in names}
+    kernels |= {"_recurrence_forward": _recurrence_forward, "_recurrence_backward": _recurrence_backward}
+    with torch.library._scoped_library("paddle_ops", "IMPL") as library, setting("has_cpu_kernels", True):
+        for name, formula in kernels.items():
+            library.impl(name, _as_kernel(formula), "CPU")
+        yield
