@@ -101,7 +101,7 @@ struct PersistentThread {
   constexpr int stage_bytes(int tensors) const { return statistics_bytes() + tensors * tensor_bytes(); }
 };
 
-// What a plan leaves free for its kernel's static shared memory. tests/test_kernels.py holds each kernel to
+// What a plan leaves free for its kernel's static shared memory. test_instantiations.py holds each kernel to
 // it.
 constexpr int kRowStaticSharedBytes = 2 << 10;
 

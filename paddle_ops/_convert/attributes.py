@@ -31,7 +31,8 @@ class Attributes(Program):
 
     def class_attribute(self, kind: type, name: str, after: type | None = None) -> Any:
         classes = kind.__mro__[kind.__mro__.index(after) + 1 if after else 0 : -1]
-        for each in classes:
+        # SimpleNamespace adds nothing to the lookup of `object`, which is last.
+        for each in (each for each in classes if each is not SimpleNamespace):
             found, members = vars(each).get(name, ABSENT), self.constant(vars(each))
             # A converted module computes what its original class does, so we read that.
             if found is ABSENT:

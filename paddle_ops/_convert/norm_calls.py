@@ -85,7 +85,9 @@ class Norm(NormFormula):
                 samples[value] = torch.ones(shape, dtype=own_dtype, device=device)
             return samples[value]
 
-        with unobserved(), torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+        # A parameter may pass through dropout. While a graph is captured, its generator cannot be read.
+        has_generator = device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
+        with unobserved(), torch.no_grad(), torch.random.fork_rng([device] * has_generator):
             samples = {self.input: torch.empty_permuted(sizes, order, dtype=dtype, device=device).fill_(1)}
             for step in reader.steps:
                 arguments = substitute((step.args, step.kwargs), sample_of)

@@ -73,8 +73,11 @@ def _register(table: ModuleType) -> None:
     for operator, decomposition in decompositions.items():
         table.register_decomposition(operator)(decomposition)
     table.fast_random_decomps.cache_clear()  # a copy of the table, if something was compiled already
+    _mark_caches()
 
-    # Inductor's caches are keyed on its settings, and on a graph that holds only our operators' names.
+
+def _mark_caches() -> None:
+    """Inductor's caches are keyed on its settings, and on a graph that holds only our operators' names."""
     digest = hashlib.sha256(build["version"].encode())
     package = Path(__file__).parent.parent
     for file in sorted([*package.glob("_ops/*.py"), *package.glob("_build/sources/binding/*/*")]):

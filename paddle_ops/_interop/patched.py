@@ -20,23 +20,27 @@ def is_torchs(function: object) -> bool:
     return is_method and function.__objclass__ in torch.Tensor.__mro__  # type: ignore[attr-defined]
 
 
+def _is_torchs_own(path: str, function: Callable[..., object]) -> bool:
+    """Whether it is the function of torch's that belongs at this path."""
+    name = "__qualname__" if type(function) is FunctionType else "__name__"
+    return is_torchs(function) and f".{path}".endswith("." + getattr(function, name))
+
+
 def watch(*paths: str) -> Callable[[], bool]:
     """Returns a fast test of whether any of these attributes of `torch` has been replaced."""
-    read = operator.attrgetter("__name__", *paths)
-    unpatched = [()]
+    own: list[object] = [None] * len(paths)
+    # This source is faster than `attrgetter`, and Dynamo can trace and guard it.
+    comparisons = " and ".join(f"torch.{path} is own[{index}]" for index, path in enumerate(paths))
 
-    def is_own(path: str, function: Callable[..., object]) -> bool:
-        name = "__qualname__" if type(function) is FunctionType else "__name__"
-        return is_torchs(function) and path.endswith("." * ("." in path) + getattr(function, name))
+    def has_foreign_function() -> bool:
+        """Patches may be older than our import, and may be undone."""
+        found = [operator.attrgetter(path)(torch) for path in paths]
+        if not all(map(_is_torchs_own, paths, found)):
+            return True
+        own[:] = found
+        return False
 
-    def is_patched() -> bool:
-        found = read(torch)
-        if found == unpatched[0]:
-            return False
-        # Patches may be older than our import, and may be undone.
-        if all(is_own(path, function) for path, function in zip(paths, found[1:], strict=True)):
-            unpatched[0] = found
-        return found != unpatched[0]
-
-    is_patched()
-    return is_patched
+    has_foreign_function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    has_foreign_function()
+    scope = {"torch": torch, "own": own, "has_foreign_function": has_foreign_function}
+    return eval(f"lambda: not ({comparisons}) and has_foreign_function()", scope)

@@ -9,7 +9,7 @@ from torch.nn.utils import parametrizations, parametrize
 import paddle_ops as po
 
 from support.accuracy import outputs_and_gradients
-from support.launches import kernels
+from support.launches import kernels, our_operators
 from support.modules import Model, NamedGRU
 from support.tensors import randn
 
@@ -75,23 +75,21 @@ def test_the_model_itself_is_converted_and_keeps_its_hooks():
 
 
 def test_modules_that_must_keep_their_class():
-    patched, named = nn.Linear(2, 2), nn.Linear(2, 2)
-    patched.forward, named.activation = torch.neg, "relu"
-    model = nn.ModuleList([patched, named, Bypassing(2, 2), nn.LazyLinear(2), nn.MultiheadAttention(2, 1)])
+    patched, checking = nn.Linear(2, 2), nn.GRU(2, 2)
+    patched.forward, checking.check_input = torch.neg, print
+    model = nn.ModuleList([patched, checking, Bypassing(2, 2), nn.LazyLinear(2), nn.MultiheadAttention(2, 1)])
     classes = list(map(type, model.modules()))
     assert [change.action for change in changes_of(model).values()] == ["skipped"] * 5
     assert list(map(type, model.modules())) == classes
 
 
 def test_the_report_says_what_has_no_kernel(capsys):
-    other = type("LlamaRMSNorm", (nn.Module,), {})()
-    model = nn.ModuleList([nn.LSTM(2, 2), nn.RNNCell(2, 2), nn.Softmin(2), other, nn.Dropout()])
+    model = nn.ModuleList([nn.LSTM(2, 2), nn.RNNCell(2, 2), nn.Softmin(2), nn.Dropout()])
     po.convert(model, report=print)
     assert capsys.readouterr().out.splitlines() == [
         "converted 0: LSTM",
         "converted 1: RNNCell",
         "skipped 2: Softmin has no kernel",
-        "skipped 3: LlamaRMSNorm does not compute what one of our kernels does",
     ]
 
 
@@ -128,9 +126,9 @@ def test_revert_gives_the_stock_model_back(device):
 
 
 def test_revert_leaves_what_would_change_its_meaning():
-    model, x = po.convert(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))), randn(3, 4, device="cpu")
-    inner = model[0].forward
-    model[0].forward, model[1].activation = lambda x: 2 * inner(x), "relu"
+    model, x = po.convert(nn.Linear(4, 4)), randn(3, 4, device="cpu")
+    inner = model.forward
+    model.forward = lambda x: 2 * inner(x)
     want = model(x)
     assert torch.equal(po.revert(model)(x), want)
 
@@ -145,12 +143,6 @@ def offloaded(module):
     hooks = pytest.importorskip("accelerate.hooks")
     device = next(module.parameters()).device
     return hooks.add_hook_to_module(module, hooks.AlignDevicesHook(device, offload=True))
-
-
-def called_operators(module, x):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        module(x)
-    return {event.name for event in profile.events() if event.name.startswith("paddle_ops::")}
 
 
 INDIRECT = {
@@ -178,7 +170,7 @@ def test_modules_that_reach_forward_indirectly(name, device):
 
 @pytest.mark.parametrize("name", ["weight_norm", "normed_gru", "super"])
 def test_those_take_the_kernels_route(name):
-    assert called_operators(po.convert(INDIRECT[name]("cpu").to("meta")), randn(5, 3, 8, device="meta"))
+    assert our_operators(po.convert(INDIRECT[name]("cpu").to("meta")), randn(5, 3, 8, device="meta"))
 
 
 def test_whatever_stands_in_front_of_a_parameter_is_used():

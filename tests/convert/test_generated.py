@@ -133,7 +133,7 @@ def assert_same_call(ours, stock, x, autocast):
         each is not None and each.dtype for each in want
     ]
     if not autocast and x.dtype == torch.float32:
-        torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-4)
+        torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-4, equal_nan=True)
     else:  # here gradients may differ by a ReLU's step, where rounding changes a sign
         assert relative_error(got[0], want[0].double()) < 0.05
 

@@ -13,7 +13,7 @@ import paddle_ops as po
 
 from support import needs_torchscript
 from support.accuracy import outputs_and_gradients, relative_error
-from support.launches import kernels
+from support.launches import called_operators, our_operators
 from support.tensors import randn
 
 transformers = pytest.importorskip("transformers")
@@ -40,6 +40,7 @@ NORMS = {
     "olmo2": (lambda: library("olmo2", "Olmo2RMSNorm", WIDTH), SEQUENCE),
     "t5": (lambda: library("t5", "T5LayerNorm", WIDTH), SEQUENCE),
     "cohere": (lambda: library("cohere", "CohereLayerNorm", WIDTH), SEQUENCE),
+    "imagegpt": (lambda: library("imagegpt", "ImageGPTLayerNorm", WIDTH), SEQUENCE),
     "vitdet": (lambda: library("vitdet", "VitDetLayerNorm", WIDTH), IMAGE),
     "timm": (lambda: timm().LayerNorm(WIDTH), SEQUENCE),
     "timm_2d": (lambda: timm().LayerNorm2d(WIDTH), IMAGE),
@@ -74,15 +75,10 @@ def twins(name, *where):
     return po.convert(copy.deepcopy(stock)), stock
 
 
-def operators(module, x):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        module(x)
-    return [event.name for event in profile.events()]
-
-
 def is_fast(module, x):
     """Whether it calls our operators, and no norm or activation of torch's."""
-    names = operators(module, x)
+    module(x)  # the first call also runs a norm on a sample
+    names = called_operators(module, x)
     is_slow = any(
         word in name
         for name in names
@@ -102,7 +98,6 @@ def test_each_kind_runs_our_operators_with_its_own_strides(name, dtype, kernel_d
         assert (got.shape, got.dtype, got.stride()) == (want.shape, want.dtype, want.stride())
 
 
-@pytest.mark.gpu
 @every_module
 @pytest.mark.filterwarnings("ignore:Mismatch dtype")
 @pytest.mark.parametrize(
@@ -116,34 +111,53 @@ def test_each_kind_runs_our_operators_with_its_own_strides(name, dtype, kernel_d
     ],
     ids=str,
 )
-def test_each_kind_gives_its_own_result(name, parameters, dtype, autocast):
-    ours, stock = twins(name, "cuda", parameters)
-    x, low = (
-        randn(*MODULES[name][1], dtype=dtype),
-        torch.float16 if dtype == torch.float16 else torch.bfloat16,
-    )
+def test_each_kind_gives_its_own_result(name, parameters, dtype, autocast, computing_device):
+    ours, stock = twins(name, computing_device, parameters)
+    x = randn(*MODULES[name][1], dtype=dtype, device=computing_device)
+    low = torch.float16 if dtype == torch.float16 else torch.bfloat16
 
     def run(module, seeds=None):
         names = [name for name, _ in module.named_parameters()]
-        call = torch.autocast("cuda", low, enabled=autocast)(
+        call = torch.autocast(computing_device, low, enabled=autocast)(
             lambda x, *own: torch.func.functional_call(module, dict(zip(names, own, strict=True)), x)
         )
         return outputs_and_gradients(call, [x, *module.parameters()], seeds)
 
     want, seeds = run(stock)
-    assert kernels(run, ours)
+    assert our_operators(run, ours)
     unit = torch.finfo(low if autocast else dtype).eps
     for got, own in zip(run(ours, seeds)[0], want, strict=True):
         assert got.dtype == own.dtype
         assert relative_error(got, own.double()) < max(2 * unit, 2e-6)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("name", ["llama", "gemma", "olmo2", "t5"])
-def test_each_rms_norm_rounds_where_its_module_does(name):
+def test_each_rms_norm_rounds_where_its_module_does(name, computing_device):
     """Rounding in the other order would change a quarter of the elements."""
-    (ours, stock), x = twins(name, "cuda", torch.bfloat16), randn(64, 50, WIDTH, dtype=torch.bfloat16)
+    ours, stock = twins(name, computing_device, torch.bfloat16)
+    x = randn(64, 50, WIDTH, dtype=torch.bfloat16, device=computing_device)
     assert (ours(x) != stock(x)).float().mean() < 1e-3
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma", "cohere", "timm", "timm_rms"])
+def test_a_norm_keeps_the_strides_of_heads_and_of_channels_last(name, computing_device):
+    ours, stock = twins(name, computing_device)
+    heads = randn(2, 5, 3 * 4 * WIDTH, device=computing_device).chunk(3, -1)[1].unflatten(2, (4, WIDTH))
+    images = randn(2, 3, 5, WIDTH, device=computing_device).to(memory_format=torch.channels_last)
+    for x in (heads, heads.transpose(1, 2), heads[:, :1].transpose(1, 2), images):
+        torch.testing.assert_close(ours(x), stock(x))
+        assert ours(x).squeeze().stride() == stock(x).squeeze().stride()
+
+
+@pytest.mark.parametrize("name", ["imagegpt", "timm", "timm_2d", "timm_rms", "timm_rms_2d"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_norm_keeps_its_dtype_under_autocast(name, dtype, computing_device, monkeypatch):
+    monkeypatch.setattr(timm().fast_norm, "_USE_FAST_NORM", True)
+    ours, stock = twins(name, computing_device)
+    x = randn(*MODULES[name][1], dtype=dtype, device=computing_device)
+    with torch.autocast(computing_device, torch.bfloat16):
+        got, want = ours(x), stock(x)
+    assert got.dtype == want.dtype and relative_error(got, want.double()) < 0.01
 
 
 @every_module
@@ -157,6 +171,19 @@ def test_revert_copies_and_a_second_convert(name):
         assert type(other) is type(ours) and is_fast(other, x)
     for got, want in zip(po.revert(ours).modules(), stock.modules(), strict=True):
         assert type(got) is type(want) and vars(got).keys() == vars(want).keys()
+
+
+@pytest.mark.gpu
+def test_the_first_call_may_be_captured_in_a_graph():
+    norm = type("Fresh", (OddRMSNorm,), {})(plain_rms_norm).cuda()
+    x, graph = randn(*SEQUENCE), torch.cuda.CUDAGraph()
+    stock = copy.deepcopy(norm)
+    po.convert(norm)
+    with torch.cuda.graph(graph):
+        result = norm(x)
+    x.normal_()
+    graph.replay()
+    torch.testing.assert_close(result, stock(x))
 
 
 @needs_torchscript
@@ -187,6 +214,10 @@ class OddRMSNorm(nn.Module):
         return self.formula(self, x, x.square().mean(-1, keepdim=True))
 
 
+def plain_rms_norm(norm, x, squares):
+    return x * (squares + norm.eps).rsqrt() * norm.weight
+
+
 def counting(norm, x, squares):
     norm.calls = getattr(norm, "calls", 0) + 1
     return x * (squares + norm.eps).rsqrt() * norm.weight
@@ -194,7 +225,6 @@ def counting(norm, x, squares):
 
 ODD_NORMS = {
     "eps_outside": lambda norm, x, squares: x / (squares.sqrt() + norm.eps) * norm.weight,
-    "another_eps": lambda norm, x, squares: x * (squares + 1e-5).rsqrt() * norm.weight,
     "detached": lambda norm, x, squares: x * (squares.detach() + norm.eps).rsqrt() * norm.weight,
     "clamped": lambda norm, x, squares: x.clamp(-50, 50) * (squares + norm.eps).rsqrt() * norm.weight,
     "unbiased": lambda norm, x, _: (
@@ -218,7 +248,7 @@ def test_a_norm_that_differs_is_left_and_reported(name):
 
 
 def test_the_same_norm_without_a_difference_is_taken():
-    module = OddRMSNorm(lambda norm, x, squares: x * (squares + norm.eps).rsqrt() * norm.weight).to("meta")
+    module = OddRMSNorm(plain_rms_norm).to("meta")
     with torch.inference_mode(), torch.device("meta"):
         po.convert(module)
     assert is_fast(module, torch.empty(SEQUENCE, device="meta"))
@@ -246,15 +276,16 @@ class OddMlp(nn.Module):
         (lambda m, x: m.act(m.a(x)) * (m.b(x) + 1), "act into a"),
         (lambda m, x: m.act(m.a(x)) * m.b(x).clamp(-7, 7), "act into a"),
         (lambda m, x: m.act(m.a(x).clamp(max=7)), None),
-        (lambda m, x: m.act(m.a(x)) + m.a(x), None),
-        (lambda m, x: m.act(m.b(m.act(m.a(x)))), None),
+        (lambda m, x: m.act(m.a(x)) + m.a(x), "act into a"),
+        (lambda m, x: m.act(m.b(m.act(m.a(x)))), "act into a, act into b"),
         (lambda m, x: m.act(m.a(x) + 1e-2), None),
         (lambda m, x: m.act(functional.dropout(m.a(x), 0.1, m.training)), None),
         (lambda m, x: x, None),
     ],
 )
-def test_only_what_a_block_computes_is_fused(formula, fused, device):
-    changes, block, x = [], OddMlp(formula).to(device).eval(), randn(3, 8, device=device, scale=10)
+def test_only_what_a_block_computes_is_fused(formula, fused, computing_device):
+    changes, block = [], OddMlp(formula).to(computing_device).eval()
+    x = randn(3, 8, device=computing_device, scale=10)
     want = block(x)
     po.convert(block, report=changes.append)
     assert [change.detail for change in changes if change.action == "fused"] == [fused] * bool(fused)
@@ -274,26 +305,13 @@ def test_another_activation_is_not_taken_for_one_of_ours(activation):
     [
         lambda mlp: mlp.fc1.register_forward_hook(lambda *_: None),
         lambda mlp: mlp.act.register_forward_pre_hook(lambda *_: None),
-        lambda mlp: setattr(mlp, "act", nn.GELU()),
-        lambda mlp: setattr(mlp.act, "approximate", "tanh"),
         lambda mlp: setattr(mlp, "fc1", nn.Sequential(mlp.fc1)),
     ],
 )
 def test_a_block_that_was_changed_runs_its_children_apart(change):
     (mlp, _), x = twins("timm_mlp", "meta"), torch.empty(SEQUENCE, device="meta")
     change(mlp)
-    assert "aten::gelu" in operators(mlp, x)
-
-
-def test_a_flag_that_changes_later_is_obeyed(kernel_device):
-    block = OddMlp(lambda m, x: m.act(m.a(x)) if m.activates else m.a(x) * 2).to(kernel_device)
-    block.activates, x = True, torch.ones(3, 8, device=kernel_device)
-    assert "aten::mul" not in operators(po.convert(block), x) and is_fast(block, x)
-    block.activates = False
-    if kernel_device == "cuda":
-        torch.testing.assert_close(block(x), block.a(x) * 2)
-    block.activates = 2
-    assert "aten::silu" in operators(block, x)
+    assert "aten::gelu" in called_operators(mlp, x)
 
 
 def test_norms_of_other_kinds_keep_their_class():

@@ -327,6 +327,19 @@ def test_a_patch_of_torch_takes_effect(owner, name, make, when, computing_device
     assert our_operators(ours, x)
 
 
+def test_a_patch_takes_effect_under_torch_compile(device, monkeypatch):
+    torch.compiler.reset()
+    linear, x, original = (
+        po.convert(nn.Linear(4, 4, device=device)),
+        randn(3, 4, device=device),
+        functional.linear,
+    )
+    compiled = torch.compile(linear, backend="eager", fullgraph=True)
+    want = compiled(x) + 1
+    monkeypatch.setattr(functional, "linear", lambda *arguments: original(*arguments) + 1)
+    torch.testing.assert_close(compiled(x), want)
+
+
 def test_a_program_keeps_no_module_alive(computing_device):
     block = po.convert(Block(plain).to(computing_device))
     block(one(1, computing_device))

@@ -9,6 +9,8 @@ import pytest
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.compile_utils import fx_graph_cse
+from torch._inductor import config
+from torch._inductor.codecache import FxGraphCachePickler, FxGraphHashDetails
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes.joint_graph import joint_graph_passes
 from torch._inductor.virtualized import V
@@ -16,7 +18,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import paddle_ops as po
+from paddle_ops._interop import inductor
 from paddle_ops._interop.inductor import decompositions
+from paddle_ops._loading import build
 
 from support.accuracy import outputs_and_gradients
 from support.launches import kernels
@@ -134,8 +138,10 @@ def test_choosing_adds_no_guard():
     [
         "import paddle_ops; assert 'torch._dynamo' not in sys.modules; import torch._inductor.decomposition",
         "import torch._inductor.decomposition as table; table.select_decomp_table(); import paddle_ops",
+        "import paddle_ops, importlib.util; importlib.util.find_spec('torch._inductor.decomposition');"
+        " import torch._inductor.decomposition",
     ],
-    ids=["later", "earlier"],
+    ids=["later", "earlier", "after_a_search"],
 )
 def test_inductor_may_be_imported_on_either_side(imports):
     check = "assert torch.ops.paddle_ops._cast.default in torch._inductor.decomposition.select_decomp_table()"
@@ -143,6 +149,18 @@ def test_inductor_may_be_imported_on_either_side(imports):
         [sys.executable, "-c", f"import sys, torch; {imports}; {check}"], capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr
+
+
+def test_inductors_cache_key_changes_with_our_version(monkeypatch):
+    def key():
+        return FxGraphCachePickler(graph).get_hash(FxGraphHashDetails(graph, [], {}, []))
+
+    graph, before = make_fx(torch.neg)(torch.ones(1)), dict(config.unsafe_marked_cacheable_functions)
+    with config.patch(unsafe_marked_cacheable_functions=before):
+        ours = key()
+        monkeypatch.setitem(build, "version", "99")
+        inductor._mark_caches()
+        assert key() != ours
 
 
 def decomposed(name, *arguments):

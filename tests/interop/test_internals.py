@@ -1,4 +1,4 @@
-"""What we rely on in torch's private API: a test for each function of the two files that may use it.
+"""What we rely on in torch's private API: a test for each function that reads or patches it.
 
 If one fails beside a new torch, mend the function of its name.
 """
@@ -11,20 +11,22 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.jit._trace import trace  # no longer public in 2.16, whose older ONNX exporter still traces
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import BaseTorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import paddle_ops as po
-from paddle_ops import _torch_internals as internals
+from paddle_ops._interop import inductor, internals, tracers
 from paddle_ops._loading import extension
+from paddle_ops._ops.recurrence import Options
 
 from support.launches import GUARD_BYTES, bytes_past, kernels, poisoned
 from support.tensors import randn
 
 ROOT = Path(__file__).parents[2]
-PYTHON_FILE, CPP_FILE = ROOT / "paddle_ops/_torch_internals.py", ROOT / "csrc/binding/torch_internals.h"
+INTEROP, COMMON = ROOT / "paddle_ops/_interop", ROOT / "csrc/binding/common"
 
 
 def meta(*shape, **options):
@@ -32,22 +34,18 @@ def meta(*shape, **options):
 
 
 def test_each_has_a_test():
-    names = re.findall(r"^(?:def|class) ([^_\W]\w+)", PYTHON_FILE.read_text(), re.M)
-    names += re.findall(r"^(?:inline|void) .*?(\w+)\(", CPP_FILE.read_text(), re.M)
+    python = (INTEROP / "internals.py").read_text() + (INTEROP / "tracers.py").read_text()
+    names = re.findall(r"^def ([^_\W]\w+)", python, re.M)
+    names += re.findall(r"^(?:inline|void) .*?(\w+)\(", (COMMON / "torch_internals.h").read_text(), re.M)
     assert len(names) > 30
     assert [name for name in names if f"test_{name}" not in globals()] == []
 
 
-def test_no_other_python_file_uses_private_api():
+def test_no_other_python_folder_uses_private_api():
     """A name is ours if the package defines it. Operators have stable schemas, whatever their names."""
-    package = ROOT / "paddle_ops"
-    files = {
-        path: path.read_text()
-        for path in [*package.glob("*.py"), *package.glob("nn/*.py"), *package.glob("_foreign/*.py")]
-    }
-    text = "".join(source for path, source in files.items() if path != PYTHON_FILE)
-    ours = set(re.findall(r"(?:def |class |^ *|self\.)(_\w+)(?:\(|:| =)", text, re.M))
-    ours |= {path.stem for path in files} | set(re.findall(r"def (_\w+)\(self", files.pop(PYTHON_FILE)))
+    paths = [path for path in INTEROP.parent.rglob("*.py") if not {"_interop", "_build"} & set(path.parts)]
+    files = {path: path.read_text() for path in paths}
+    ours = set(re.findall(r"(?:def |class |^ *|self\.)(_\w+)(?:\(|:|,| =)", "".join(files.values()), re.M))
 
     def is_foreign(node):
         if isinstance(node, ast.Import | ast.ImportFrom):
@@ -64,18 +62,18 @@ def test_no_other_python_file_uses_private_api():
 
 def test_no_other_cpp_file_uses_private_api():
     private = r"\b(?:at|c10|torch)::(?:\w+::)*(?:impl|detail)::\w+|unsafe[A-Z_]\w+|\._\w+\(|\"torch\._\w+"
-    files = [path for path in ROOT.glob("csrc/binding/*.*") if path != CPP_FILE]
-    assert re.search(private, CPP_FILE.read_text())
+    files = [path for path in COMMON.parent.glob("*/*") if path.stem not in ("torch_internals", "snapshot")]
+    assert re.search(private, (COMMON / "torch_internals.h").read_text())
     assert [(path.name, use) for path in files for use in re.findall(private, path.read_text())] == []
 
 
 # ---- Python.
 
 
-def test_is_stand_in():
+def test_is_compilers_tensor():
     with FakeTensorMode():
         fake = torch.empty(2)
-    assert internals.is_stand_in(fake) and not internals.is_stand_in(torch.empty(2))
+    assert internals.is_compilers_tensor(fake) and not internals.is_compilers_tensor(torch.empty(2))
 
 
 def test_overrides_torch():
@@ -115,10 +113,19 @@ def test_is_under_torch_func():
     assert answers == [(False, False), (True, True)]
 
 
-def test_untraced():
+def test_process_groups(tmp_path):
+    groups = internals.process_groups()
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    count = len(groups)
+    torch.distributed.destroy_process_group()
+    assert (count, len(groups)) == (1, 0)
+
+
+def test_unobserved():
     def function(x):
-        with internals.untraced():
+        with BaseTorchFunctionMode(), FlopCounterMode(display=False), internals.unobserved():
             x.sin()
+            assert extension.suits_kernels(meta(2)) and not torch.overrides.has_torch_function([x])
             assert not torch.jit.is_tracing()
         return x.cos()
 
@@ -137,25 +144,22 @@ def test_weight_and_bias():
     assert weight is linear.weight and bias is None
 
 
-def test_is_autocast_operator():
-    assert all(map(internals.is_autocast_operator, ["layer_norm", "pow", "rsqrt"]))
-    assert not any(map(internals.is_autocast_operator, ["mul", "mean", "get"]))
-
-
-def test_children_of():
+def test_registered():
     relu = torch.nn.ReLU()
-    assert internals.children_of(torch.nn.Sequential(relu, relu)) == {"0": relu, "1": relu}
+    assert internals.registered(torch.nn.Sequential(relu, relu), "modules") == {"0": relu, "1": relu}
 
 
 HOOKS = ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"]
 
 
 @pytest.mark.parametrize("hook", HOOKS)
-def test_has_hooks(hook):
+def test_is_bare(hook):
     module = torch.nn.ReLU()
     with getattr(module, f"register_{hook}")(print):
-        assert internals.has_hooks(module)
-    assert not internals.has_hooks(module)
+        assert not internals.is_bare(module)
+    assert internals.is_bare(module)
+    module.compile(backend="eager")
+    assert not internals.is_bare(module)
 
 
 @pytest.mark.parametrize("hook", HOOKS)
@@ -166,11 +170,11 @@ def test_has_global_hooks(hook, monkeypatch):
     assert not internals.has_global_hooks()
 
 
-def test_is_wrapped():
-    module = torch.nn.ReLU()
-    assert not internals.is_wrapped(module)
-    module.compile(backend="eager")
-    assert internals.is_wrapped(module)
+def test_has_patched_recurrent_functions(monkeypatch):
+    assert not internals.has_patched_recurrent_functions()
+    monkeypatch.setitem(vars(torch._VF), "gru", lambda *_: (None, None))
+    assert internals.has_patched_recurrent_functions()
+    assert torch.nn.GRU(2, 2)(torch.zeros(1, 1, 2)) == (None, None)
 
 
 def test_flatten_weights():
@@ -180,22 +184,20 @@ def test_flatten_weights():
     assert calls == ["flatten"]
 
 
-def test_RNNWithWeightList():
-    gru = internals.RNNWithWeightList("GRU", 2, 3)
-    gru.register_parameter("weight_hh_l0", torch.nn.Parameter(torch.zeros(9, 3)))
-    gru._refresh_weight_list()
-    assert list(map(id, gru._weight_list())) == list(map(id, gru.parameters()))
+def test_let_fx_keep_whole():
+    graph = torch.fx.symbolic_trace(torch.nn.Sequential(po.nn.GRU(2, 3))).graph
+    assert [node.op for node in graph.nodes] == ["placeholder", "call_module", "output"]
 
 
 def test_hide_from_fake_kernel():
     with FakeTensorMode():
         x, weight, batch_sizes = meta(5, 4), meta(12, 4), torch.empty(2, dtype=torch.int64)
         tensors = (x, None, None, [weight, weight], None, None, batch_sizes, None)
-        assert torch.ops.paddle_ops._rnn_forward(*tensors, 3, [1], False)[1].shape == (1, 3, 4)
+        assert torch.ops.paddle_ops._recurrence_forward(*tensors, 3, *Options(), False)[1].shape == (1, 3, 4)
 
 
 def test_outside_graphs():
-    ask = internals.outside_graphs(lambda: torch.compiler.is_dynamo_compiling())
+    ask = tracers.outside_graphs(lambda: torch.compiler.is_dynamo_compiling())
     assert torch.compile(lambda x: x + ask(), backend="eager")(torch.zeros(1)) == 0
 
 
@@ -217,12 +219,12 @@ def test_register_decompositions():
     assert softmax in lowering.lowerings
 
 
-def test_compiles_ahead_of_time():
+def test_can_pass_a_dtype():
     from torch._inductor.virtualized import V
 
-    assert not internals.compiles_ahead_of_time()
+    assert inductor.can_pass_a_dtype()
     with V.set_aot_compilation(True):
-        assert internals.compiles_ahead_of_time()
+        assert not inductor.can_pass_a_dtype()
 
 
 # ---- C++, through the calls that use it.
@@ -296,6 +298,32 @@ def test_is_tracing():
     answers = []
     trace(lambda x: (answers.append(extension.suits_kernels(x)), x)[1], meta(2), check_trace=False)
     assert answers == [False] and extension.suits_kernels(meta(2))
+
+
+def test_is_real():
+    """A fake tensor has no memory to lend."""
+    with FakeTensorMode():
+        assert po.cross_entropy(meta(2, 3, requires_grad=True), meta(2, dtype=torch.long)).requires_grad
+
+
+def test_is_making_graph():
+    """A graph that is recorded on real tensors must see the logits themselves, and no snapshot."""
+
+    def gradient(x, target):
+        return torch.autograd.grad(torch.ops.paddle_ops.cross_entropy(x, target), x)
+
+    graph = make_fx(gradient)(meta(2, 3, requires_grad=True), meta(2, dtype=torch.long)).graph
+    assert "get_attr" not in [node.op for node in graph.nodes]
+
+
+@pytest.mark.gpu
+def test_keys_of_composite():
+    x = randn(3, 8).requires_grad_()
+    want = torch.autograd.grad(torch.rms_norm(x, [8])[0, 0], x)
+    with po.override():
+        pass
+    assert not kernels(torch.rms_norm, x, [8])
+    assert torch.equal(torch.autograd.grad(torch.rms_norm(x, [8])[0, 0], x)[0], want[0])
 
 
 def test_has_dispatch_mode():

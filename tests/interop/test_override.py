@@ -1,5 +1,6 @@
+import contextlib
 import threading
-import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -7,30 +8,15 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 import paddle_ops as po
 
 from support import needs_torchscript
-from support.accuracy import Oracle, outputs_and_gradients
+from support.accuracy import Oracle, outputs_and_gradients, relative_error
 from support.launches import kernels
 from support.tensors import floats, misaligned, randn
 
-OPERATORS = [
-    "_softmax",
-    "_log_softmax",
-    "_softmax_backward_data",
-    "_log_softmax_backward_data",
-    "native_layer_norm",
-    "native_layer_norm_backward",
-    "rms_norm",
-    "cross_entropy_loss",
-    "_to_copy",
-    *(
-        name + form
-        for name in ("gru", "lstm", "rnn_tanh", "rnn_relu")
-        for form in (".input", ".data", "_cell")
-    ),
-]
 CALLS = {
     "softmax": (lambda x: x.softmax(-1), [(50, 197)]),
     "log_softmax": (lambda x: functional.log_softmax(x, 1), [(4, 500, 6)]),
@@ -50,22 +36,39 @@ def make(name, dtype=torch.float32):
     return fn, [randn(*shape, dtype=dtype) for shape in shapes]
 
 
-def registered():
-    return [torch._C._dispatch_dump(f"aten::{name}") for name in OPERATORS]
-
-
-def test_leaving_restores_torch_silently_even_after_an_error():
-    before = registered()
-    with warnings.catch_warnings(record=True) as caught, pytest.raises(ZeroDivisionError), po.override():
-        warnings.simplefilter("always")
-        inside = registered()
+@pytest.mark.filterwarnings("error")
+def test_the_last_block_to_end_restores_torch_even_after_an_error(device):
+    x = torch.zeros(2, device=device)
+    with pytest.raises(ZeroDivisionError), po.override():
         with po.override():
-            torch.testing.assert_close(torch.zeros(2).softmax(0), torch.full((2,), 0.5))
-        assert registered() == inside
+            assert x.softmax(0).tolist() == [0.5, 0.5]
+        assert bool(kernels(x.softmax, 0)) == (device == "cuda")
         raise ZeroDivisionError
-    assert registered() == before
-    assert not caught
-    assert not torch.version.cuda or all(map(str.__ne__, inside, before))
+    assert not kernels(x.softmax, 0)
+
+
+def test_only_the_first_block_touches_the_dispatcher():
+    """The dispatcher has no lock against calls."""
+    with po.override():
+        inside = torch._C._dispatch_dump("aten::_softmax")
+    assert torch._C._dispatch_dump("aten::_softmax") == inside
+
+
+@pytest.mark.gpu
+def test_a_server_may_enter_it_for_each_request():
+    lstm, x = nn.LSTM(8, 24).cuda(), randn(5, 3, 8)
+
+    def answer():
+        return functional.rms_norm(lstm(x)[0], [24]).softmax(-1)
+
+    def request(number):
+        with po.override() if number % 3 else contextlib.nullcontext():
+            return answer()
+
+    with ThreadPoolExecutor(8) as pool:
+        answers = torch.stack(list(pool.map(request, range(2000))))
+    torch.testing.assert_close(answers, answer().expand_as(answers))
+    assert not kernels(answer)
 
 
 @pytest.mark.gpu
@@ -176,7 +179,30 @@ def test_recurrent_operators_give_torchs_results_and_dtypes(name, autocast):
             with torch.inference_mode():
                 assert any(kernel.startswith(name.split("_")[0]) for kernel in kernels(run, x))
             assert any("grad" in kernel for kernel in kernels(outputs_and_gradients, run, [x]))
-        torch.testing.assert_close(got, want, rtol=0, atol=0.05 if autocast else 1e-5)
+        for ours, stock in zip(got, want, strict=True):
+            assert ours.dtype == stock.dtype
+            assert relative_error(ours, stock.double()) < (
+                2 * torch.finfo(autocast).eps if autocast else 1e-5
+            )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["rms_norm", "layer_norm", "cross_entropy", "lstm", "gru_cell"])
+@pytest.mark.parametrize("inside", ["forward", "backward"])
+def test_a_checkpoint_may_have_only_one_pass_inside(name, inside):
+    lstm, cell, x = nn.LSTM(8, 8).cuda(), nn.GRUCell(8, 8).cuda(), randn(5, 8).requires_grad_()
+    function = {
+        "rms_norm": lambda x: functional.rms_norm(x, [8]),
+        "layer_norm": lambda x: functional.layer_norm(x, [8]),
+        "cross_entropy": lambda x: functional.cross_entropy(x, torch.arange(5, device="cuda")),
+        "lstm": lambda x: lstm(x)[0],
+        "gru_cell": cell,
+    }[name]
+    with po.override() if inside == "forward" else contextlib.nullcontext():
+        loss = checkpoint(function, x, use_reentrant=False).sin().sum()
+    with po.override() if inside == "backward" else contextlib.nullcontext():
+        got = torch.autograd.grad(loss, x)
+    torch.testing.assert_close(got, torch.autograd.grad(function(x).sin().sum(), x))
 
 
 @pytest.mark.gpu

@@ -420,3 +420,14 @@ def test_the_last_backward_pass_needs_no_room_for_the_gates_gradients():
         torch.autograd.grad(output, tensors, output, retain_graph=retain_graph)
         peaks.append(torch.cuda.max_memory_allocated())
     assert peaks[0] - peaks[1] > 3 * output.nbytes
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("hidden", [5, 8, 61])
+@pytest.mark.parametrize("steps", [1, 6])
+def test_an_infinite_state_spreads_as_in_torch(hidden, steps):
+    stock, x, hx = torch.nn.GRU(4, hidden), torch.randn(steps, 3, 4), torch.randn(1, 3, hidden)
+    hx[0, 1, 2] = torch.inf
+    want, _ = stock(x, hx)
+    got, _ = po.convert(stock.cuda())(x.cuda(), hx.cuda())
+    torch.testing.assert_close(got.cpu(), want, equal_nan=True)

@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import math
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -149,18 +151,25 @@ def test_masked_logits_and_ignored_targets_are_as_in_torch(path, reduction):
         torch.testing.assert_close(got, want, equal_nan=True)
 
 
-@over(paths_of("cross_entropy"))
-@pytest.mark.parametrize("beyond", [-1, 0, 1 << 32, -(1 << 62)])
-def test_a_target_outside_the_classes_makes_only_its_row_nan(path, beyond):
-    [x] = path.make_inputs()
-    target, weight = targets_for(x), torch.ones_like(x[0, :, 0])
-    fn = functools.partial(po.cross_entropy, target=target, weight=weight, reduction="none")
-    (loss, grad), seeds = outputs_and_gradients(fn, [x])
-    target[-1, -1] = beyond or x.shape[1]
-    loss[-1, -1] = grad[-1, :, -1] = NAN
-    torch.testing.assert_close(
-        outputs_and_gradients(fn, [x], seeds)[0], [loss, grad], rtol=0, atol=0, equal_nan=True
-    )
+BAD_LABEL = """
+import torch, paddle_ops as po
+logits = torch.randn({shape}, device="cuda")
+target = torch.zeros_like(logits[:, 0], dtype=torch.int64)
+target[-1] = {label}
+print("the loss is", po.cross_entropy(logits, target, reduction="{reduction}").sum().item())
+"""
+
+
+@pytest.mark.parametrize(
+    ("shape", "label", "reduction"),
+    [((300, 10), -1, "mean"), ((3, 50257), 50257, "none"), ((2, 19, 600), 1 << 32, "sum")],
+)
+def test_a_label_outside_the_classes_stops_the_run(shape, label, reduction):
+    """In a process of its own, since a failed assertion ends its use of the card."""
+    script = BAD_LABEL.format(shape=shape, label=label, reduction=reduction)
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.returncode and "the loss is" not in result.stdout
+    assert f"the label {label}, but has {shape[1]} classes" in result.stdout + result.stderr
 
 
 @over(paths_of("gated"))

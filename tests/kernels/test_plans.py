@@ -31,7 +31,7 @@ def test_row_plans_cover_the_matrix(card, backward):
             assert_covers_a_row(plan, width)
             assert shape.cooperative == (strategy == "grid")
             assert strategy != "grid" or plan["slices"] <= shape.block
-            assert strategy != "grid" or shape.grid * shape.block <= 1024 * card.sm_count
+            assert strategy != "grid" or shape.grid * shape.block <= 1024 * card.cooperative_sms
             assert strategy != "tile" or (plan["lanes"] <= 32 and plan["tile_rows"] % 8 == 0)
 
             rows_at_once = shape.grid // plan["slices"] * (plan["tile_rows"] or plan["rows_per_block"])
@@ -184,7 +184,7 @@ def test_every_recurrent_plan_fits(card, backward, cell):
             assert plan["columns"] * plan["units"] <= plan["shape"].block * plan["width"]
             assert card.capability >= 80 or not plan["tensor_cores"]
             assert plan["shape"].cooperative == (plan["strategy"] == "grid")
-            assert not plan["shape"].cooperative or plan["shape"].grid <= card.sm_count
+            assert not plan["shape"].cooperative or plan["shape"].grid <= card.cooperative_sms
 
 
 @cards
@@ -216,3 +216,32 @@ def test_gru_holds_1024_units_in_16_bits():
             plans.rnn(CARDS[name], 256, 16, 1024, 1, torch.bfloat16, True, True, backward, 0)[0]["strategy"]
             == "grid"
         )
+
+
+@pytest.mark.parametrize(
+    ("name", "has_them"), [("V100", False), ("T4", False), ("A100", True), ("B200", True)]
+)
+def test_tensor_cores_are_priced_only_on_cards_that_have_them(name, has_them):
+    card = CARDS[name]
+
+    def gemm_times(dtype, tf32):
+        ranked = [
+            plans.fc(card, 4096, 4096, 4096, dtype, True, "relu", tf32),
+            plans.rnn(card, 100, 4096, 2048, 1, dtype, tf32, True, False, 0),
+            plans.rnn_step(card, 4096, 2048, dtype, tf32, True, "gru"),
+        ]
+        kinds = ("gemm", "stepwise", "gemms")
+        return [plan["microseconds"] for each in ranked for plan in each if plan["strategy"] in kinds]
+
+    exact = gemm_times(torch.float32, False)
+    for dtype in (torch.float32, torch.bfloat16):
+        gains = [slow / fast for slow, fast in zip(exact, gemm_times(dtype, True), strict=True)]
+        assert [gain > 2 for gain in gains] == [has_them] * 3
+
+
+def test_a_card_before_8_0_gets_shared_memory_for_only_the_stages_that_it_uses():
+    old, new = (card_with(capability, 80, 96, 900) for capability in (75, 80))
+    sizes = [
+        plans.layer_norm(card, 10**5, 4096, torch.half, True)["shape"].shared_bytes for card in (old, new)
+    ]
+    assert 0 < sizes[0] < sizes[1]

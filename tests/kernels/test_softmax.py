@@ -171,3 +171,11 @@ def test_empty_and_scalar(device):
 def test_integers_need_a_dtype(device):
     x = torch.arange(4, device=device)
     torch.testing.assert_close(po.softmax(x, dtype=torch.float32), x.float().softmax(0))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [2, 197, 32000])
+def test_bfloat16_keeps_its_smallest_probabilities(width):
+    x = torch.full((3, width), -89.0, dtype=torch.bfloat16, device="cuda")
+    x[:, 0] = 0
+    torch.testing.assert_close(po.softmax(x).double(), x.double().softmax(-1), rtol=0.05, atol=0)

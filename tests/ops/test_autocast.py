@@ -5,11 +5,12 @@ import functools
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 import paddle_ops as po
 
 from support.accuracy import Oracle, outputs_and_gradients, relative_error
-from support.launches import poisoned
+from support.launches import kernels, poisoned
 from support.ops import differentiable_ops, make
 from support.paths import every_strategy, over
 from support.tensors import randn
@@ -112,3 +113,18 @@ def test_autocast(dtype):
     x[..., 0].sum().backward()
     assert dtypes == [dtype, dtype, torch.float32, dtype, torch.float32]
     assert all(p.grad.dtype == torch.float32 and p.grad.abs().sum() > 0 for p in model.parameters())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["GRU", "LSTM", "RNN"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("cudnn", [True, False])
+def test_a_converted_recurrent_layer_has_torchs_dtypes_and_error(name, dtype, cudnn):
+    stock, x = getattr(torch.nn, name)(32, 64, 2).cuda(), randn(40, 8, 32)
+    ours, exact = po.convert(copy.deepcopy(stock)), copy.deepcopy(stock).double()(x.double())
+    with torch.backends.cudnn.flags(enabled=cudnn), torch.autocast("cuda", dtype):
+        results = [tree_leaves(each) for each in (ours(x), stock(x), exact)]
+        assert kernels(ours, x) or not cudnn
+    for got, want, truth in zip(*results, strict=True):
+        assert got.dtype == want.dtype
+        assert relative_error(got, truth) < 2 * relative_error(want, truth)

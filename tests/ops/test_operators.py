@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import paddle_ops as po
+from paddle_ops._ops.recurrence import Options
 
 from support.accuracy import outputs_and_gradients
 from support.launches import kernels
@@ -281,3 +282,8 @@ def test_a_cuda_graph_reads_pinned_lengths_at_each_replay(dtype):
     lengths.copy_(torch.tensor([5, 1]))
     graph.replay()
     torch.testing.assert_close(captured, run())
+
+
+def test_a_recurrent_calls_options_have_the_same_names_in_python_and_in_the_schema():
+    names = [each.name for each in torch.ops.paddle_ops._recurrence_forward.default._schema.arguments]
+    assert tuple(names[9:-1]) == Options._fields

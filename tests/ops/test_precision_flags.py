@@ -1,5 +1,6 @@
 """The ops follow torch's flags for the precision of products."""
 
+import copy
 import os
 import subprocess
 import sys
@@ -9,8 +10,9 @@ import torch
 
 import paddle_ops as po
 
-from support.accuracy import relative_error
+from support.accuracy import outputs_and_gradients, relative_error
 from support.deployed import inputs
+from support.launches import our_operators
 from support.paths import TF32_EPS
 from support.tensors import randn
 
@@ -50,3 +52,40 @@ def test_an_rnn_of_one_unit_keeps_full_precision_as_cudnn_does(tf32):
     exact.load_state_dict(ours.state_dict())
     x = randn(2, 384, 520)
     assert relative_error(ours(x)[0], exact(x.double())[0]) < TF32_EPS / 50
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "features", "hidden", "steps", "batch"),
+    [("LSTM", 1, 300, 15, 1), ("GRU", 1, 512, 100, 8), ("GRU", 3, 128, 50, 256), ("RNN", 6, 256, 30, 16)],
+)
+def test_a_raw_signal_is_exact_where_cudnn_is(name, features, hidden, steps, batch, tf32):
+    stock, x = getattr(torch.nn, name)(features, hidden).cuda(), randn(steps, batch, features)
+    exact = copy.deepcopy(stock).double()(x.double())[0]
+    allowed = max(1e-6, 2 * relative_error(stock(x)[0], exact))
+    assert relative_error(po.convert(stock)(x)[0], exact) < allowed
+
+
+@pytest.mark.parametrize(
+    ("dtype", "flag", "value", "default"),
+    [
+        (torch.float16, "allow_fp16_accumulation", True, False),
+        (torch.float16, "allow_fp16_reduced_precision_reduction", (False, False), True),
+        (torch.bfloat16, "allow_bf16_reduced_precision_reduction", (False, False), True),
+        (torch.float32, "fp32_precision", "bfx9", "none"),
+    ],
+    ids=str,
+)
+def test_a_kind_of_matmul_that_only_torch_has_goes_to_torch(dtype, flag, value, default):
+    x, weight = (torch.empty(8, 8, dtype=dtype, device="meta", requires_grad=True) for _ in range(2))
+    cell = po.nn.GRUCell(8, 8, device="meta", dtype=dtype)
+    calls = [lambda x: po.linear(x, weight, None, "relu"), lambda x: po.gated_linear(x, weight, weight), cell]
+    assert all(our_operators(call, x) for call in calls)
+    try:
+        setattr(torch.backends.cuda.matmul, flag, value)
+    except RuntimeError:
+        pytest.skip("this torch has no such setting")
+    try:
+        assert not any(our_operators(outputs_and_gradients, call, [x]) for call in calls)
+    finally:
+        setattr(torch.backends.cuda.matmul, flag, default)

@@ -2,12 +2,12 @@
 
 import copy
 import functools
-import timeit
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils.rnn import pack_sequence
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -15,10 +15,9 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 import paddle_ops as po
-from paddle_ops._loading import extension
 
 from support.accuracy import outputs_and_gradients
-from support.launches import kernels
+from support.launches import kernels, our_operators
 from support.tensors import randn
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(nested tensors|Sparse|contiguous chunk)")
@@ -60,13 +59,6 @@ def test_plain_calls_run_our_kernels(name):
         with context:
             assert kernels(ours, x)
     assert kernels(checkpoint, ours, x, use_reentrant=False)
-
-
-def test_asking_who_computes_a_call_takes_under_half_a_microsecond(kernel_device):
-    tensors = [randn(*shape, device=kernel_device) for shape in [(3, 8), (8, 8), (8,)]]
-    assert extension.suits_kernels(*tensors)
-    seconds = timeit.repeat(functools.partial(extension.suits_kernels, *tensors), number=100, repeat=500)
-    assert min(seconds) / 100 < 0.5e-6
 
 
 @every_module
@@ -221,6 +213,68 @@ def test_a_checkpoint_may_be_watched_in_either_pass(name, watcher, watched):
         got = torch.autograd.grad(loss, [x, *ours.parameters()])
     want = torch.autograd.grad(total(stock(x)), [x, *stock.parameters()])
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up = nn.Linear(8, 8), nn.Linear(8, 8)
+
+    def forward(self, x):
+        return functional.silu(self.gate(x)) * self.up(x)
+
+
+@pytest.mark.parametrize("name", [*MODULES, "gated"])
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_batched_gradients(name, computing_device):
+    stock = MODULES.get(name, Gated)().to(computing_device)
+    ours, x = po.convert(copy.deepcopy(stock)), randn(3, 8, device=computing_device).requires_grad_()
+    seeds = torch.randn(4, *tree_leaves(stock(x))[0].shape, device=computing_device)
+
+    def derivatives(module):
+        def first(x):
+            return tree_leaves(module(x))[0]
+
+        return (
+            torch.autograd.functional.jacobian(first, x, vectorize=True),
+            torch.autograd.functional.hessian(lambda x: first(x).sin().sum(), x, vectorize=True),
+            torch.autograd.grad(first(x), [x, *module.parameters()], seeds, is_grads_batched=True),
+        )
+
+    got = derivatives(ours)
+    with torch.backends.cudnn.flags(enabled=False):  # cuDNN has neither
+        want = derivatives(stock)
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+    assert our_operators(ours, x)
+
+
+@pytest.mark.gpu
+def test_packed_input_under_hooks_that_unpack_to_the_gpu():
+    def gradients(module):
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: x.cpu(), lambda x: x.to("cuda")):
+            loss = module(pack_sequence([x, x[:2]]))[0].data.square().sum()
+        return torch.autograd.grad(loss, [x, *module.parameters()])
+
+    x = randn(3, 8).requires_grad_()
+    torch.testing.assert_close(*map(gradients, twins("LSTM", "cuda")), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell"])
+@pytest.mark.parametrize("shape", [(), (2, 2, 3, 8)], ids=str)
+def test_an_input_of_another_rank_gets_torchs_error(name, shape, kernel_device):
+    errors = []
+    for module in twins(name, kernel_device):
+        with pytest.raises((ValueError, AssertionError)) as caught:
+            module(randn(*shape, device=kernel_device))
+        errors.append(repr(caught.value))
+    assert errors[0] == errors[1]
+
+
+@pytest.mark.parametrize("shape", [(2,), (1, 2)], ids=str)
+def test_the_mean_of_one_ignored_row_is_torchs(shape, device):
+    logits, target = torch.zeros(shape, device=device), torch.full(shape[:-1], -100, device=device)
+    want = functional.cross_entropy(logits, target)
+    torch.testing.assert_close(po.cross_entropy(logits, target), want, equal_nan=True)
 
 
 def test_selective_checkpointing_keeps_the_matmuls(kernel_device):

@@ -24,7 +24,13 @@ CARDS = {
     "H100": card_with(90, 132, 227, 3352, H100_CLUSTERS, True),
     "H100_slice": card_with(90, 16, 227, 419, [0, 0, 8, 5, 4, 3, 2, 2, 2] + [0] * 8),
     "H100_from_8.0_PTX": card_with(80, 132, 227, 3352),
+    "B200": card_with(100, 148, 227, 8000, H100_CLUSTERS),
+    "RTX5090": card_with(120, 170, 99, 1792, [0, 0, 85, 52, 41, 30, 22, 20, 19] + [0] * 8),
+    "A100_beside_NCCL": card_with(80, 108, 163, 2039),
+    "H100_beside_NCCL": card_with(90, 132, 227, 3352, H100_CLUSTERS, True),
 }
+for name in ("A100_beside_NCCL", "H100_beside_NCCL"):
+    CARDS[name].leave_room_for_collectives()
 cards = pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
 DTYPES = [torch.bfloat16, torch.float32, torch.float64]
 WIDTHS = sorted(

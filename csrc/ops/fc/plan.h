@@ -19,7 +19,7 @@ enum class Strategy {
   Gemm,             // cuBLAS, then a pass for the activation
 };
 
-// What a plan leaves free for a wgmma kernel's static shared memory. tests/test_kernels.py holds each kernel
+// What a plan leaves free for a wgmma kernel's static shared memory. test_instantiations.py holds each kernel
 // to it.
 constexpr int kStaticSharedBytes = 256;
 

@@ -26,7 +26,7 @@ enum class Strategy {
   Fused,     // one wgmma kernel a step, which projects the input too; forward only
 };
 
-// What a plan leaves free for its kernel's static shared memory. tests/test_kernels.py holds each kernel to
+// What a plan leaves free for its kernel's static shared memory. test_instantiations.py holds each kernel to
 // it.
 constexpr int kStaticSharedBytes = 1 << 10;
 

@@ -1,0 +1,90 @@
+"""Other streams' work: threads that share a module, and collectives that hold SMs."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+
+import paddle_ops as po
+
+from support.launches import card
+from support.tensors import randn
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.filterwarnings("ignore:The AccumulateGrad node's stream")
+def test_threads_that_share_a_projected_lstm_get_the_same_gradients():
+    """Autograd would add up `weight_hr`'s three gradients on another thread's stream, and free them to it."""
+    modules = [po.nn.LSTM(64, 256, 2, proj_size=size, device="cuda") for size in (85, 0)]
+    x = randn(50, 8, 64)
+
+    def gradients(lstm):
+        output, states = lstm(x)
+        loss = sum(each.square().sum() for each in (output, *states))
+        return torch.cat([each.flatten() for each in torch.autograd.grad(loss, list(lstm.parameters()))])
+
+    def count_wrong(_):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            pairs = list(zip(modules, want, strict=True)) * 40
+            return sum((gradients(lstm) != right).any() for lstm, right in pairs).item()
+
+    want = list(map(gradients, modules))
+    torch.cuda.synchronize()
+    with ThreadPoolExecutor(8) as pool:
+        assert sum(pool.map(count_wrong, range(8))) == 0
+
+
+@pytest.fixture
+def process_group(tmp_path):
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+HOLD_SMS = """
+extern "C" __global__ void hold(volatile int* released, long long most_cycles) {
+  for (long long start = clock64(); !*released && clock64() - start < most_cycles;) {}
+}
+"""
+
+
+@contextlib.contextmanager
+def collective(sms):
+    """Holds whole SMs on another stream until the block ends, or for ten seconds. Yields that stream."""
+    hold, stream = torch.cuda._compile_kernel(HOLD_SMS, "hold"), torch.cuda.Stream()
+    released = torch.zeros(1, dtype=torch.int32).pin_memory()
+    hold.set_shared_memory_config(shared_bytes := card().shared_per_block)
+    with torch.cuda.stream(stream):
+        hold((sms, 1, 1), (1024, 1, 1), [released, 2 * 10**10], shared_bytes)
+    try:
+        yield stream
+    finally:
+        released.fill_(1)
+        stream.synchronize()
+
+
+@pytest.mark.parametrize(
+    ("make", "shape", "capability"),
+    [
+        (lambda: nn.LSTM(512, 512), (50, 64, 512), (9, 0)),
+        (lambda: nn.LSTM(256, 256), (50, 64, 256), (8, 0)),
+        (lambda: nn.LayerNorm(16384), (4096, 16384), (8, 0)),
+    ],
+    ids=["lstm", "lstm_sm80", "norm_sm80"],
+)
+def test_no_grid_waits_for_a_collective(make, shape, capability, process_group, tf32):
+    module, x = po.convert(make().cuda()), randn(*shape).requires_grad_()
+
+    def step():
+        output = module(x)
+        (output if isinstance(output, torch.Tensor) else output[0]).sum().backward()
+        torch.cuda.current_stream().synchronize()
+
+    with po.debug.limit_capability(capability), torch.cuda.stream(torch.cuda.Stream()):
+        step(), step()  # loading a kernel, or allocating, waits for the whole card
+        with collective(sms=16) as stream:
+            step()
+            assert not stream.query()
