@@ -74,7 +74,7 @@ def _describe(module: Module, block: Block) -> _Verdict:
     for fusion in block.fusions:
         parts = (fusion.projection, fusion.activation_module, fusion.up)
         projection, activation, up = own = [
-            each and names.get(id(each.example), "a Linear") for each in parts
+            names.get(id(each.example), "a Linear") if each else None for each in parts
         ]
         details.append(f"{activation or fusion.activation}{f' and {up}' if up else ''} into {projection}")
         children += filter(None, own)

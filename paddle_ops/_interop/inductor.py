@@ -32,7 +32,9 @@ decompositions: dict[Any, Callable[..., Any]] = {}
 
 def is_known(condition: Any) -> bool:
     """False for a size that may vary, since asking about that one would add a guard."""
-    return torch.fx.experimental.symbolic_shapes.statically_known_true(condition)
+    if isinstance(condition, torch.SymBool):
+        return torch.fx.experimental.symbolic_shapes.statically_known_true(condition)
+    return condition is True  # under torch.jit.trace it is a tensor
 
 
 def has_few_rows(input: torch.Tensor, width: int) -> bool:

@@ -1,6 +1,7 @@
 """TorchScript, which torch 2.16 has removed. It compiles torch's own `forward`, or our formulas."""
 
 import functools
+from types import GenericAlias
 from typing import Any
 
 import torch
@@ -8,12 +9,34 @@ from torch import Tensor
 from torch.nn import Module, functional
 from torch.nn.utils.rnn import PackedSequence
 
-from paddle_ops._interop.routing import formulas
+from paddle_ops._interop.routing import formula_of, formulas
 from paddle_ops._ops import cast, cross_entropy, linear, norm, recurrent, softmax
 from paddle_ops._ops.activation import activate
 from paddle_ops._ops.recurrence import Options, run_layers, zero_states
 
 # ---- Functions.
+
+
+# A tracer hands a named tuple on as a plain one.
+_OptionValues: Any = GenericAlias(tuple, tuple(Options.__annotations__.values()))
+
+
+@formula_of("traced_recurrence")
+@torch.jit.script_if_tracing  # type: ignore[untyped-decorator]
+def _traced_layers(
+    input: Tensor,
+    states: list[Tensor],
+    parameters: list[Tensor],
+    lengths: Tensor | None,
+    resets: Tensor | None,
+    batch_sizes: Tensor | None,
+    dropout_mask: Tensor | None,
+    values: _OptionValues,
+    may_use_torchs: bool,
+) -> list[Tensor]:
+    """A trace of the loop itself would fit only one number of steps."""
+    masks = (lengths, resets, batch_sizes, dropout_mask)
+    return run_layers(input, states, parameters, *masks, Options(*values), may_use_torchs)
 
 
 def _run_one_recurrence(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from paddle_ops._interop import onnx
-from paddle_ops._interop.routing import formula_of, route
+from paddle_ops._interop.routing import formula_of, formulas, route
 from paddle_ops._interop.tracers import hide_from_fake_kernel
 from paddle_ops._ops import recurrence
 
@@ -15,9 +15,6 @@ Lengths = Tensor | Sequence[int]
 
 hide_from_fake_kernel(torch.ops.paddle_ops._recurrence_forward.default, "batch_sizes")
 hide_from_fake_kernel(torch.ops.paddle_ops._recurrence_backward.default, "batch_sizes")
-
-# A trace of the loop itself would fit only one number of steps.
-_traceable_layers = torch.jit.script_if_tracing(recurrence.run_layers)
 
 
 def as_lengths(lengths: Lengths | None) -> Tensor | None:
@@ -139,11 +136,10 @@ def _recurrence(
 ) -> list[Tensor]:
     """Takes a checked call of any recurrent operator. Returns the output and the final states."""
     options, states = recurrence.Options(*option_values), [state for state in (hx, cx) if state is not None]
-    run = _traceable_layers
+    arguments = (input, states, parameters, lengths, resets, batch_sizes, dropout_mask)
     if torch.onnx.is_in_onnx_export():
         if onnx.has_node_for(options, resets, batch_sizes):
             return onnx.run_layers(input, states, parameters, lengths, options)
-        run = recurrence.run_layers  # the steps are unrolled
-    return run(
-        input, states, parameters, lengths, resets, batch_sizes, dropout_mask, options, may_use_torchs_layer
-    )
+    elif torch.jit.is_tracing():
+        return formulas.traced_recurrence(*arguments, option_values, may_use_torchs_layer)
+    return recurrence.run_layers(*arguments, options, may_use_torchs_layer)

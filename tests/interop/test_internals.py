@@ -53,7 +53,7 @@ def test_no_other_python_folder_uses_private_api():
         if not isinstance(node, ast.Attribute) or not re.match("_[a-zA-Z]", node.attr):
             return False
         return node.attr not in ours and not re.search(
-            r"\b(aten|paddle_ops|ours|operators)\b", ast.unparse(node.value)
+            r"\b(aten|paddle_ops|ours|_?operators|formulas|copyreg)\b", ast.unparse(node.value)
         )
 
     nodes = ((path, node) for path, source in files.items() for node in ast.walk(ast.parse(source)))

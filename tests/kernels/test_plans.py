@@ -239,9 +239,8 @@ def test_tensor_cores_are_priced_only_on_cards_that_have_them(name, has_them):
         assert [gain > 2 for gain in gains] == [has_them] * 3
 
 
-def test_a_card_before_8_0_gets_shared_memory_for_only_the_stages_that_it_uses():
-    old, new = (card_with(capability, 80, 96, 900) for capability in (75, 80))
-    sizes = [
-        plans.layer_norm(card, 10**5, 4096, torch.half, True)["shape"].shared_bytes for card in (old, new)
-    ]
-    assert 0 < sizes[0] < sizes[1]
+@cards
+def test_a_norms_backward_pass_reserves_only_the_two_stages_that_it_uses(card):
+    plan = plans.layer_norm(card, 10**5, 4096, torch.half, True)
+    stage_bytes = plan["rows_per_block"] * 2 * 4096 * torch.half.itemsize
+    assert plan["shape"].shared_bytes // stage_bytes == 2

@@ -20,7 +20,7 @@ BFLOAT16_GRUS = [path for path in every_strategy() if path.op == "gru" and path.
 
 
 def test_each_call_in_an_autocast_block_sees_the_current_weights(device):
-    gru = po.convert(torch.nn.GRU(4, 4, device=device))
+    gru = po.nn.GRU(4, 4, device=device)
     x, hx = torch.ones(3, 1, 4, device=device), torch.ones(1, 1, 4, device=device)
     calls = [lambda: gru(x, hx)[0], lambda: po.gru(x, hx[0], *gru.parameters())[0]]
     with torch.autocast(device, torch.float16):

@@ -72,8 +72,9 @@ def test_first_and_second_derivatives(name, device):
     assert gradgradcheck(fn, tensors, fast_mode=True)
 
 
-def test_third_derivative_of_layer_norm(device):
-    t = torch.tensor(0.7, dtype=torch.float64, device=device, requires_grad=True)
+def test_third_derivative_of_layer_norm(computing_device):
+    """torch's own is wrong."""
+    t = torch.tensor(0.7, dtype=torch.float64, device=computing_device, requires_grad=True)
     value = po.layer_norm(torch.stack([t, t * 0]), 2, t.new_tensor([1, 2]), eps=0.25).sum()
     derivatives = []
     for _ in range(3):
