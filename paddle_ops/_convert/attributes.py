@@ -27,20 +27,22 @@ class Attributes(Program):
         raise NotImplementedError
 
     def entry(self, mapping: Any, code: str, name: str) -> Any:
-        return self.load(mapping.get(name, ABSENT), f"{code}.get({name!r}, ABSENT)")
+        if name in mapping:
+            return self.load(mapping[name], f"{code}[{name!r}]")
+        self.require(f"{name!r} not in {code}")
+        return ABSENT
 
     def class_attribute(self, kind: type, name: str, after: type | None = None) -> Any:
         classes = kind.__mro__[kind.__mro__.index(after) + 1 if after else 0 : -1]
         # SimpleNamespace adds nothing to the lookup of `object`, which is last.
         for each in (each for each in classes if each is not SimpleNamespace):
-            found, members = vars(each).get(name, ABSENT), self.constant(vars(each))
+            members = self.members_of(each)
+            found = vars(each).get(name)
             # A converted module computes what its original class does, so we read that.
-            if found is ABSENT:
-                self.require(f"{name!r} not in {members}")
-            elif type(found) is FunctionType and found.__globals__["__name__"].startswith("paddle_ops."):
-                self.require(f"{members}.get({name!r}) is {self.constant(found)}")
-            else:
-                return self.entry(vars(each), members, name)
+            if type(found) is FunctionType and found.__globals__["__name__"].startswith("paddle_ops."):
+                self.require(f"{members}[{name!r}] is {self.constant(found)}")
+            elif (found := self.entry(vars(each), members, name)) is not ABSENT:
+                return found
         return ABSENT
 
     def attribute(self, owner: Any, name: str) -> Any:
@@ -88,7 +90,9 @@ class Attributes(Program):
             return self.call(fallback, (owner, name), {})
         for registry in MODULE_REGISTRIES:
             members = vars(owner.example)[registry]
-            found = self.entry(members, f"{owner.name}.__dict__[{registry!r}]", name)
+            found = self.entry(
+                members, self.alias(f"{self.alias(f'{owner.name}.__dict__')}[{registry!r}]"), name
+            )
             if found is not ABSENT:
                 return found
         raise Absent(f"it has no attribute {name}")
@@ -104,7 +108,7 @@ class Attributes(Program):
         # A class with a `__getattribute__` of its own must not be asked for its `__dict__`.
         is_usual = static_attribute(kind, "__getattribute__") is object.__getattribute__
         code = f"{owner.name}.__dict__" if is_usual else f"object.__getattribute__({owner.name}, '__dict__')"
-        found = self.entry(object.__getattribute__(owner.example, "__dict__"), code, name)
+        found = self.entry(object.__getattribute__(owner.example, "__dict__"), self.alias(code), name)
         found = self._bind(in_class, owner) if found is ABSENT else found
         if found is ABSENT:
             raise Absent(f"it has no attribute {name}")

@@ -10,7 +10,8 @@ from paddle_ops._convert.algebra import ACTIVATION_FORMS, Polynomial, X, element
 from paddle_ops._convert.program import Unreadable, Value, substitute, values_in
 from paddle_ops._convert.reader import Reader
 from paddle_ops._interop.internals import weight_and_bias
-from paddle_ops._ops.linear import fc, gated_linear, linear
+from paddle_ops._interop.routing import route
+from paddle_ops._ops.linear import gated_linear, linear
 from paddle_ops.nn._linear import Linear
 
 # torch saves the result of these three, as our kernel does. A longer formula for one of them would not.
@@ -33,13 +34,13 @@ def _run_gate(gate: Module, up: Module, input: Tensor, activation: str) -> Tenso
 
 
 def _run_conv1d(weight: Tensor, bias: Tensor, input: Tensor, activation: str | None) -> Tensor:
-    if input.dim() < 2:
+    if (rank := input.dim()) < 2:
         return linear(input, weight.t(), bias, activation)
-    return fc(input, weight, bias, activation, in_num_col_dims=input.dim() - 1)
+    return route(input, weight, bias).fc(input, weight, bias, activation, rank - 1, False)
 
 
 def _fits_conv1d(weight: Tensor, bias: Tensor, width: int) -> bool:
-    return weight.dim() == 2 and bias.shape == weight.shape[1:] == (width,)
+    return len(shape := weight.shape) == 2 and shape[1] == width and bias.shape == (width,)
 
 
 class Fusion(NamedTuple):

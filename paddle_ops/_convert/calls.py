@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.nn import Parameter
 
 from paddle_ops._convert.program import MISS, Unreadable
 from paddle_ops._convert.reader import Reader
-from paddle_ops._interop.internals import is_compilers_tensor
 from paddle_ops._interop.routing import formulas, route
 from paddle_ops._interop.tracers import outside_graphs
 from paddle_ops._loading import extension
@@ -31,13 +31,8 @@ class Programs:
     @staticmethod
     def suit(input: object) -> bool:
         """Only eager calls do, since compilers do as well with the module's own code."""
-        return (
-            not is_dynamo_compiling()
-            and isinstance(input, Tensor)
-            and route(input) is not formulas
-            and extension.suits_kernels(input)
-            and not is_compilers_tensor(input)
-        )
+        is_plain = not is_dynamo_compiling() and type(input) in (Tensor, Parameter)
+        return is_plain and route(input) is not formulas and extension.suits_kernels(input)
 
     def run(self, root: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         programs = self._programs

@@ -95,7 +95,7 @@ class Operations(Attributes):
         if type(owner) is Value and owner.is_tensor:
             member = self._torchs(self.class_attribute(Tensor, name), f"Tensor.{name}")
             if not owner.is_step:  # a tensor can have attributes of its own
-                self.require(f"{name!r} not in {owner.name}.__dict__")
+                self.require(f"{name!r} not in {self.alias(f'{owner.name}.__dict__')}")
             return self.apply(name, name, (owner,)) if member is None else Bound(f"{name}()", (owner,))
         if type(owner) is Value and type(owner.example) in (torch.device, torch.finfo):
             return self.apply(name, name, (owner,))

@@ -111,7 +111,8 @@ def run_step(step: Value, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 class Program:
     def __init__(self) -> None:
         self._guards: dict[str, None] = {}  # its lines, in order and once each
-        self._constants: dict[str, Any] = {"MISS": MISS, "ABSENT": ABSENT}
+        self._constants: dict[str, Any] = {"MISS": MISS}
+        self._aliases: dict[str, str] = {}
         self._loaded: dict[str, Any] = {}
         self._count = 0
 
@@ -149,19 +150,30 @@ class Program:
     def require(self, condition: str) -> None:
         self._guards[f"if not ({condition}): return MISS"] = None
 
+    def members_of(self, kind: type) -> str:
+        """The name of a live view of a class's own members."""
+        self._constants[name := f"members{id(kind):x}"] = vars(kind)
+        return name
+
+    def alias(self, expression: str) -> str:
+        """Evaluates `expression` once among the guards, and returns the variable that holds it."""
+        if expression not in self._aliases:
+            self._aliases[expression] = self.new_name()
+            self._guards[f"{self._aliases[expression]} = {expression}"] = None
+        return self._aliases[expression]
+
     def load(self, example: Any, expression: str) -> Any:
         """Evaluates `expression` among the guards. Returns a Value, or the one constant it can be."""
-        if expression not in self._loaded:
-            name = self.new_name()
-            self._guards[f"{name} = {expression}"] = None
-            self._loaded[expression] = self._admit(example, name)
-        return self._loaded[expression]
+        name = self.alias(expression)
+        if name not in self._loaded:
+            self._loaded[name] = self._admit(example, name)
+        return self._loaded[name]
 
     def _admit(self, example: Any, name: str) -> Any:
         kind = type(example)
         is_global = kind is BuiltinFunctionType and type(example.__self__) in (type(None), ModuleType)
         is_global = is_global or issubclass(kind, (type, ModuleType)) or example is inspect.signature
-        if example is ABSENT or kind in _SINGLETONS or is_global or is_torchs(example):
+        if kind in _SINGLETONS or is_global or is_torchs(example):
             self.require(f"{name} is {self.constant(example)}")
             return example
         self.require(f"type({name}) is {self.constant(kind)}")
@@ -201,7 +213,9 @@ class Program:
     def ask(self, function: Callable[..., Any], *values: Any) -> Any:
         """The answer of a function of ours, which must be the same at each call."""
         expression = f"{self.constant(function)}({', '.join(map(self.code, values))})"
-        return self.pin(self.load(function(*substitute(values, lambda value: value.example)), expression))
+        answer = function(*substitute(values, lambda value: value.example))
+        self.require(f"{expression} == {self.constant(answer)}")
+        return answer
 
     def compile(self, steps: Sequence[Value], result: str) -> Callable[..., Any]:
         """The function that checks the guards, runs the steps and returns the expression `result`."""

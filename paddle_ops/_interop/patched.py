@@ -3,7 +3,7 @@
 A module of ours computes what torch's does. Once a function on the way has been replaced, it runs torch's.
 """
 
-import operator
+import functools
 from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, WrapperDescriptorType
 
@@ -28,13 +28,14 @@ def _is_torchs_own(path: str, function: Callable[..., object]) -> bool:
 
 def watch(*paths: str) -> Callable[[], bool]:
     """Returns a fast test of whether any of these attributes of `torch` has been replaced."""
+    places = [
+        (functools.reduce(getattr, names[:-1], torch), names[-1]) for names in (p.split(".") for p in paths)
+    ]
     own: list[object] = [None] * len(paths)
-    # This source is faster than `attrgetter`, and Dynamo can trace and guard it.
-    comparisons = " and ".join(f"torch.{path} is own[{index}]" for index, path in enumerate(paths))
 
     def has_foreign_function() -> bool:
         """Patches may be older than our import, and may be undone."""
-        found = [operator.attrgetter(path)(torch) for path in paths]
+        found = [getattr(*place) for place in places]
         if not all(map(_is_torchs_own, paths, found)):
             return True
         own[:] = found
@@ -42,5 +43,7 @@ def watch(*paths: str) -> Callable[[], bool]:
 
     has_foreign_function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     has_foreign_function()
-    scope = {"torch": torch, "own": own, "has_foreign_function": has_foreign_function}
-    return eval(f"lambda: not ({comparisons}) and has_foreign_function()", scope)
+    # One expression takes a third of a loop's time, and Dynamo can trace and guard it.
+    tests = " and ".join(f"owner{index}.{name} is own[{index}]" for index, (_, name) in enumerate(places))
+    scope = {f"owner{index}": owner for index, (owner, _) in enumerate(places)}
+    return eval(f"lambda: not ({tests}) and check()", scope | {"own": own, "check": has_foreign_function})

@@ -119,12 +119,11 @@ def _autocasts(input: Tensor) -> bool:
 
 def is_for_torchs_module(module: torch.nn.Module, operators: Any, tensors: tuple[Any, ...]) -> bool:
     """Whether a recurrent module leaves a call, which torch's module could take, to that one."""
-    input = tensors[0]
     if CONVERTED not in module.__dict__:  # it has our dtypes and errors on every device
-        return not _autocasts(input) if operators is formulas else input.is_complex()
+        return not _autocasts(tensors[0]) if operators is formulas else tensors[0].is_complex()
     if operators is not extension or extension.suits_kernels(*tensors):
         return operators is formulas
-    return not is_under_torch_func() and input.numel() > 0  # torch refuses those, and our formula does not
+    return not is_under_torch_func() and tensors[0].numel() > 0  # only our formula takes those
 
 
 def _is_faster_in_cudnn(lstm: _Layers, input: Any, states: list[Tensor]) -> bool:
@@ -169,7 +168,7 @@ def _run(
         module._cell_options(),
     )
     tensors = (data, *states, *parameters)
-    operators = route(*tensors)
+    operators, rank = route(*tensors), data.dim()
     if (
         not has_masks
         and (cell is _USUAL_CELL or has_torchs_cell("GRU", *cell))
@@ -177,7 +176,7 @@ def _run(
             _is_patched()
             or has_patched_recurrent_functions()
             or is_for_torchs_module(module, operators, tensors)
-            or not 2 <= data.dim() <= 3
+            or not 2 <= rank <= 3
             or (module.proj_size and _is_faster_in_cudnn(module, input, states))
         )
     ):
@@ -189,7 +188,7 @@ def _run(
         # The formula's sizes depend on the values of `batch_sizes`, so it stays outside compiled graphs.
         run = _run_packed if data.is_cuda or data.is_meta else _run_packed_eagerly
         output, *finals = run(call, input, states)
-    elif input.dim() == 2:
+    elif rank == 2:
         masks = as_lengths(lengths), None if resets is None else _as_batch_of_one(resets)
         results = _call_operator(
             call, input.unsqueeze(1), [_as_batch_of_one(each) for each in states], *masks, False

@@ -3,7 +3,7 @@ from torch import Tensor
 
 from paddle_ops._interop.internals import weight_and_bias
 from paddle_ops._interop.patched import watch
-from paddle_ops._ops.norm import layer_norm, rms_norm
+from paddle_ops._interop.routing import route
 from paddle_ops.nn._base import CONVERTED, Ours
 
 _is_layer_norm_patched = watch("nn.LayerNorm.forward", "nn.functional.layer_norm", "layer_norm")
@@ -17,7 +17,9 @@ class LayerNorm(Ours, torch.nn.LayerNorm):
         if _is_layer_norm_patched():
             return super().forward(input)
         weight, bias = weight_and_bias(self, LayerNorm)
-        return layer_norm(input, self.normalized_shape, weight, bias, self.eps)
+        return route(input, weight, bias).layer_norm(
+            input, self.normalized_shape, weight, bias, self.eps, None
+        )
 
 
 class RMSNorm(Ours, torch.nn.RMSNorm):
@@ -25,16 +27,12 @@ class RMSNorm(Ours, torch.nn.RMSNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         # torch gives a channels-last input a channels-last result, and ours is contiguous.
-        if _is_rms_norm_patched() or (CONVERTED in self.__dict__ and _may_be_channels_last(x)):
+        if _is_rms_norm_patched() or (getattr(x, "ndim", 0) > 3 and _keeps_channels_last(self, x)):
             return super().forward(x)
-        return rms_norm(x, self.normalized_shape, self.weight, self.eps)
+        weight = self.weight
+        return route(x, weight).rms_norm(x, self.normalized_shape, weight, self.eps, None)
 
 
-def _may_be_channels_last(x: object) -> bool:
-    return (
-        isinstance(x, Tensor)
-        and x.ndim > 3
-        and not x.is_contiguous()
-        and not x.is_nested
-        and x.stride(1) <= x.stride(-1)
-    )
+def _keeps_channels_last(norm: RMSNorm, x: Tensor) -> bool:
+    is_strided = isinstance(x, Tensor) and not x.is_contiguous() and not x.is_nested
+    return CONVERTED in norm.__dict__ and is_strided and x.stride(1) <= x.stride(-1)

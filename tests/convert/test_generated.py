@@ -197,6 +197,6 @@ def drop_what_is_added_to_a_weight(monkeypatch):
 )
 def test_a_planted_fault_fails(write, plant, computing_device, tmp_path, monkeypatch):
     plant(monkeypatch)
-    with pytest.raises(AssertionError, match="not close"):
+    with pytest.raises(AssertionError, match=r"not close|diff"):
         for seed in range(SEEDS_PER_TEST):
             check_seed(write, seed, computing_device, tmp_path)
