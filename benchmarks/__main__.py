@@ -145,4 +145,5 @@ def main() -> None:
     print(f"Wrote {arguments.csv}")
 
 
-main()
+if __name__ == "__main__":
+    main()

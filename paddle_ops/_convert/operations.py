@@ -67,6 +67,11 @@ def _name_of(function: Callable[..., Any]) -> str:
     return name.replace("truediv", "div")
 
 
+def _stem(name: str) -> str:
+    """torch defines `__rtruediv__` as `__rdiv__`, and `__neg__` as `neg`."""
+    return name.replace("__", "").replace("true", "")
+
+
 def _unpack(sequence: Any, count: int) -> tuple[Any, ...]:
     if len(items := tuple(sequence)) != count:
         raise ValueError(f"expected {count} values to unpack, but got {len(items)}")
@@ -93,7 +98,7 @@ class Operations(Attributes):
 
     def attribute(self, owner: Any, name: str) -> Any:
         if type(owner) is Value and owner.is_tensor:
-            member = self._torchs(self.class_attribute(Tensor, name), f"Tensor.{name}")
+            member = self._torchs(self.class_attribute(Tensor, name), name)
             if not owner.is_step:  # a tensor can have attributes of its own
                 self.require(f"{name!r} not in {self.alias(f'{owner.name}.__dict__')}")
             return self.apply(name, name, (owner,)) if member is None else Bound(f"{name}()", (owner,))
@@ -103,11 +108,12 @@ class Operations(Attributes):
         return super().attribute(owner, name)
 
     def _torchs(self, member: Any, name: str) -> Any:
-        """A member of Tensor that has not been replaced. It is None for a property, such as `shape`."""
+        """A member of torch or of Tensor that has not been replaced. It is None for a property, such as `shape`."""
         if type(member) is Value and type(member.example).__name__ == "getset_descriptor":
             return None
-        if not is_torchs(member):
-            raise Unreadable(f"{name} is not torch's own")
+        # `torch.relu = torch.tanh` uses only functions of torch.
+        if not is_torchs(member) or _stem(member.__name__) != _stem(name):
+            raise Unreadable(f"torch's {name} has been replaced")
         return member
 
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -148,7 +154,7 @@ class Operations(Attributes):
         if type(function) is FunctionType:  # most of these call their namesake in torch
             inner = self.entry(vars(torch), self.constant(vars(torch)), name)
             if inner is not ABSENT:
-                self._torchs(inner, f"torch.{name}")
+                self._torchs(inner, name)
         return self.apply(name, function, args, kwargs)
 
     def operate(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -158,7 +164,7 @@ class Operations(Attributes):
         if any(type(each) is Value and each.is_tensor for each in args):
             for prefix in ("", "r"):
                 if (member := self.class_attribute(Tensor, f"__{prefix}{function.__name__}__")) is not ABSENT:
-                    self._torchs(member, f"Tensor.__{prefix}{function.__name__}__")
+                    self._torchs(member, f"__{prefix}{function.__name__}__")
         return self.apply(_name_of(function), function, args)
 
     def apply(

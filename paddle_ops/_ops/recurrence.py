@@ -60,20 +60,23 @@ def _multiply(state: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _step(from_input: Tensor, states: list[Tensor], own: Parameters, options: Options) -> list[Tensor]:
-    """One step of each cell. `from_input` is W_ih x + b_ih."""
+    """One step of each cell. `from_input` is W_ih x + b_ih.
+
+    TorchScript's GPU fuser gets the sizes of a `chunk` wrong, so this uses `split`.
+    """
     h, weight, bias = states[0], own.weight_hh, own.bias_hh
     if options.cell == "RNN":
         return [activate(from_input + _multiply(h, weight, bias), options.activation)]
 
     if options.cell == "LSTM":
-        i, f, g, o = (from_input + _multiply(h, weight, bias)).chunk(4, 1)
+        i, f, g, o = (from_input + _multiply(h, weight, bias)).split(weight.shape[0] // 4, 1)
         c = f.sigmoid() * states[1] + i.sigmoid() * g.tanh()
         h, weight_hr = o.sigmoid() * c.tanh(), own.weight_hr
         return [h if weight_hr is None else _multiply(h, weight_hr, None), c]
 
     split = 2 * weight.shape[1]  # the two gates come before the candidate
     gates = from_input[:, :split] + _multiply(h, weight[:split], None if bias is None else bias[:split])
-    r, z = activate(gates, options.gate_activation).chunk(2, 1)
+    r, z = activate(gates, options.gate_activation).split(weight.shape[1], 1)
     if options.is_dynamic_gru:
         z, r = r, z
     from_state = _multiply(
@@ -179,7 +182,7 @@ def _valid_steps(
 ) -> Tensor | None:
     """A `[T, B]` mask of the steps that exist, unless all do."""
     if batch_sizes is not None:
-        return (torch.arange(int(batch_sizes[0]), device="cpu") < batch_sizes[:, None]).to(input.device)
+        return (torch.arange(int(batch_sizes[0]), device="cpu") < batch_sizes.cpu()[:, None]).to(input.device)
     if lengths is None:
         return None
     steps = input.shape[1 if options.batch_first else 0]

@@ -295,6 +295,7 @@ def test_what_is_set_afterwards_takes_effect(change, computing_device, monkeypat
     for block in (ours, stock):
         CHANGES[change](block, x, monkeypatch)
     assert ours(x).item() == pytest.approx(stock(x).item()) and stock(x).item() != 2
+    assert change != "torch_relu" or "aten::tanh" in called_operators(ours, x)
 
 
 PATCHES = [

@@ -161,7 +161,7 @@ def test_single_steps_are_accurate_and_small_ones_take_one_or_two_launches(
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize(("batch", "size", "hidden"), [(3, 8, 8), (300, 72, 200), (1000, 301, 127)])
+@pytest.mark.parametrize(("batch", "size", "hidden"), [(3, 16, 8), (300, 72, 200), (1000, 301, 127)])
 def test_fused_steps(tf32, dtype, batch, size, hidden):
     if not card().has_wgmma:
         pytest.skip("needs wgmma")

@@ -45,21 +45,22 @@ def process_group(tmp_path):
 
 
 HOLD_SMS = """
-extern "C" __global__ void hold(volatile int* released, long long most_cycles) {
-  for (long long start = clock64(); !*released && clock64() - start < most_cycles;) {}
+extern "C" __global__ void hold(volatile int* released) {
+  for (long long start = clock64(); !*released && clock64() - start < 10000000000;) {}
 }
 """
 
 
 @contextlib.contextmanager
 def collective(sms):
-    """Holds whole SMs on another stream until the block ends, or for ten seconds. Yields that stream."""
+    """Holds whole SMs on another stream until the block ends, or for five seconds. Yields that stream."""
     hold, stream = torch.cuda._compile_kernel(HOLD_SMS, "hold"), torch.cuda.Stream()
     released = torch.zeros(1, dtype=torch.int32).pin_memory()
     hold.set_shared_memory_config(shared_bytes := card().shared_per_block)
     with torch.cuda.stream(stream):
-        hold((sms, 1, 1), (1024, 1, 1), [released, 2 * 10**10], shared_bytes)
+        hold((sms, 1, 1), (1024, 1, 1), [released], shared_bytes)
     try:
+        assert not stream.query()
         yield stream
     finally:
         released.fill_(1)

@@ -11,7 +11,6 @@ import torch
 import paddle_ops as po
 
 from support.accuracy import outputs_and_gradients, relative_error
-from support.deployed import inputs
 from support.launches import our_operators
 from support.paths import TF32_EPS
 from support.tensors import randn
@@ -38,7 +37,7 @@ def test_tf32_is_off_wherever_it_is_in_torch(matmul, cudnn, variables):
 
 @pytest.mark.gpu
 def test_tf32_follows_the_matmul_flag(matmul_flag_restored):
-    x, weight, _ = inputs(512, 512, 512)
+    x, weight = randn(512, 512), randn(512, 512, scale=512**-0.5)
     exact = x.double() @ weight.double().T
     assert (po.linear(x, weight) - exact).abs().max() < 2e-5
     torch.backends.cuda.matmul.allow_tf32 = True

@@ -251,8 +251,9 @@ def test_batched_gradients(name, computing_device):
 @pytest.mark.gpu
 def test_packed_input_under_hooks_that_unpack_to_the_gpu():
     def gradients(module):
+        packed = pack_sequence([x, x[:2]])
         with torch.autograd.graph.saved_tensors_hooks(lambda x: x.cpu(), lambda x: x.to("cuda")):
-            loss = module(pack_sequence([x, x[:2]]))[0].data.square().sum()
+            loss = module(packed)[0].data.square().sum()
         return torch.autograd.grad(loss, [x, *module.parameters()])
 
     x = randn(3, 8).requires_grad_()

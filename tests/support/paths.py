@@ -439,6 +439,7 @@ RECURRENT_SIZES = [
     (10, 9, 24, 104),
     (10, 130, 24, 200),
 ]
+FEWEST_TF32_FEATURES = 16  # a signal of fewer stays exact
 # The op, and the options that pick a cell of its own.
 CELLS = [("gru", {"reset_after": True}), ("gru", {"reset_after": False}), ("lstm", {}), ("rnn", {})]
 
@@ -448,6 +449,7 @@ def recurrent_paths(dtype, sizes=RECURRENT_SIZES, cards=CARDS[::2], maskings=(Fa
         cards, sizes, tf32_settings(dtype), cells, maskings
     ):
         (steps, batch, input_size, hidden), reset_after = size, options.get("reset_after", True)
+        input_size = max(input_size, FEWEST_TF32_FEATURES) if tf32 else input_size
         problem = (card.limits(), steps, batch, hidden, 1, dtype, tf32, reset_after)
         passes = [
             plans.rnn(*problem, False, 0 if masked else input_size, cell=op),
@@ -465,7 +467,7 @@ def recurrent_paths(dtype, sizes=RECURRENT_SIZES, cards=CARDS[::2], maskings=(Fa
                     (reset_after, plan["tensor_cores"], plan["words"], plan["width"], units, is_usual)
                 )
             kernels.append((strategies[0] != "fused" and input_size,))
-            shapes = recurrent_shapes(op, *size)
+            shapes = recurrent_shapes(op, steps, batch, input_size, hidden)
             yield Path(
                 op, shapes, dtype, strategies, kernels, options | {"masked": masked}, None, card, rank, tf32
             )
