@@ -108,7 +108,7 @@ class Operations(Attributes):
         return super().attribute(owner, name)
 
     def _torchs(self, member: Any, name: str) -> Any:
-        """A member of torch or of Tensor that has not been replaced. It is None for a property, such as `shape`."""
+        """A member of torch or of Tensor, unless it has been replaced. None stands for a property."""
         if type(member) is Value and type(member.example).__name__ == "getset_descriptor":
             return None
         # `torch.relu = torch.tanh` uses only functions of torch.

@@ -56,27 +56,25 @@ def parameters_of(parameters: list[Tensor], recurrence: int, options: Options) -
 
 def _multiply(state: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The state may be wider than the weight, and the result is as wide as the state."""
-    return functional.linear(state.type_as(weight), weight, bias).type_as(state)
+    # TorchScript's fuser would broadcast the operands of a `type_as` against each other.
+    return functional.linear(state.to(weight.dtype), weight, bias).to(state.dtype)
 
 
 def _step(from_input: Tensor, states: list[Tensor], own: Parameters, options: Options) -> list[Tensor]:
-    """One step of each cell. `from_input` is W_ih x + b_ih.
-
-    TorchScript's GPU fuser gets the sizes of a `chunk` wrong, so this uses `split`.
-    """
+    """One step of each cell. `from_input` is W_ih x + b_ih."""
     h, weight, bias = states[0], own.weight_hh, own.bias_hh
     if options.cell == "RNN":
         return [activate(from_input + _multiply(h, weight, bias), options.activation)]
 
     if options.cell == "LSTM":
-        i, f, g, o = (from_input + _multiply(h, weight, bias)).split(weight.shape[0] // 4, 1)
+        i, f, g, o = (from_input + _multiply(h, weight, bias)).chunk(4, 1)
         c = f.sigmoid() * states[1] + i.sigmoid() * g.tanh()
         h, weight_hr = o.sigmoid() * c.tanh(), own.weight_hr
         return [h if weight_hr is None else _multiply(h, weight_hr, None), c]
 
     split = 2 * weight.shape[1]  # the two gates come before the candidate
     gates = from_input[:, :split] + _multiply(h, weight[:split], None if bias is None else bias[:split])
-    r, z = activate(gates, options.gate_activation).split(weight.shape[1], 1)
+    r, z = activate(gates, options.gate_activation).chunk(2, 1)
     if options.is_dynamic_gru:
         z, r = r, z
     from_state = _multiply(
@@ -106,7 +104,7 @@ def run_direction(
     elif bias_ih is not None:
         input = input + bias_ih
     if steps == 0:  # a product of empty tensors still gives every argument its zero gradient
-        return [(input @ own.weight_hh + states[0]).type_as(input)] + [state.clone() for state in states]
+        return [(input @ own.weight_hh + states[0]).to(input.dtype)] + [state.clone() for state in states]
 
     from_input = input.unbind()
     outputs: list[Tensor] = []
@@ -122,7 +120,7 @@ def run_direction(
             states = [torch.where(is_valid[t, :, None], after[i], states[i]) for i in range(len(after))]
     if reverse:
         outputs.reverse()
-    return [torch.stack(outputs).type_as(input)] + states  # noqa: RUF005  (TorchScript has no starred list)
+    return [torch.stack(outputs).to(input.dtype)] + states  # noqa: RUF005  (TorchScript has no starred list)
 
 
 def has_torchs_cell(cell: str, reset_after: bool, activation: str, gate_activation: str) -> bool:

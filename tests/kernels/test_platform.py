@@ -30,6 +30,7 @@ from support.tensors import randn
 from torch.cuda.green_contexts import GreenContext
 
 def check_all():
+    torch.manual_seed(0)
     gru = [randn(*shape, scale=0.05, dtype=torch.half) for shape in gru_shapes(20, 16, 512, 512)]
     fc = [randn(*shape, scale=0.1, dtype=torch.half) for shape in [(128, 3072), (768, 3072)]]
     stack = stack_path(torch.half, "LSTM", "plain", 32)
