@@ -63,6 +63,8 @@ class Attributes(Program):
             found = self._bind(
                 self.class_attribute(type(owner.instance.example), name, owner.kind), owner.instance
             )
+        elif type(owner) is Value and type(owner.example) is dict and name == "get":
+            return Bound(dict.get, (owner,))
         elif type(owner) is Value and not issubclass(
             type(owner.example), (FunctionType, dict, list, str, tuple)
         ):
@@ -100,15 +102,18 @@ class Attributes(Program):
     def plain_attribute(self, owner: Value, name: str) -> Any:
         """`object.__getattribute__`."""
         kind = type(owner.example)
-        if not kind.__dictoffset__ or name in ("__class__", "__dict__"):
+        if not kind.__dictoffset__ or name == "__class__":
             raise Unreadable(f"it reads {name} of a {kind.__name__}")
-        in_class = self.class_attribute(kind, name)
-        if type(in_class) is Value and hasattr(type(in_class.example), "__set__"):
-            return self._bind(in_class, owner)
         # A class with a `__getattribute__` of its own must not be asked for its `__dict__`.
         is_usual = static_attribute(kind, "__getattribute__") is object.__getattribute__
         code = f"{owner.name}.__dict__" if is_usual else f"object.__getattribute__({owner.name}, '__dict__')"
-        found = self.entry(object.__getattribute__(owner.example, "__dict__"), self.alias(code), name)
+        attributes = object.__getattribute__(owner.example, "__dict__")
+        if name == "__dict__":  # transformers' configs look in there
+            return self.load(attributes, code)
+        in_class = self.class_attribute(kind, name)
+        if type(in_class) is Value and hasattr(type(in_class.example), "__set__"):
+            return self._bind(in_class, owner)
+        found = self.entry(attributes, self.alias(code), name)
         found = self._bind(in_class, owner) if found is ABSENT else found
         if found is ABSENT:
             raise Absent(f"it has no attribute {name}")

@@ -126,6 +126,14 @@ class Operations(Attributes):
             return self._call_module(function, args, kwargs)
         if function is object.__getattribute__:
             return self.plain_attribute(args[0], self.pin(args[1]))
+        if (
+            function is dict.get
+            and len(args) > 1
+            and type(args[0]) is Value
+            and type(key := self.pin(args[1])) is str
+        ):
+            found = self.entry(args[0].example, args[0].name, key)
+            return (*args[2:], None)[0] if found is ABSENT else found
         if function is getattr or function is hasattr:
             return self._probe_attribute(function is hasattr, *args)
         if function is inspect.signature and len(args) == 1 and type(args[0]) is Bound and not args[0].kwargs:

@@ -314,6 +314,14 @@ def test_a_block_that_was_changed_runs_its_children_apart(change):
     assert "aten::gelu" in called_operators(mlp, x)
 
 
+def test_a_field_of_a_librarys_config_is_read_at_each_call(computing_device):
+    block = OddMlp(lambda m, x: m.act(m.a(x)) if m.config.n_layer > 1 else m.a(x)).to(computing_device)
+    block.config, x = config("GPT2"), randn(3, 8, device=computing_device)
+    assert is_fast(po.convert(block), x)
+    block.config.num_hidden_layers = 1  # another name of the same field
+    assert torch.equal(block(x), block.a(x))
+
+
 def test_norms_of_other_kinds_keep_their_class():
     norms = [nn.GroupNorm(1, 8), timm().GroupNorm1(8), nn.BatchNorm1d(8, track_running_stats=False)]
     assert list(map(type, po.convert(nn.ModuleList(copy.deepcopy(norms))))) == list(map(type, norms))
