@@ -4,7 +4,10 @@ If one fails beside a new torch, mend the function of its name.
 """
 
 import ast
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -300,10 +303,21 @@ def test_is_tracing():
     assert answers == [False] and extension.suits_kernels(meta(2))
 
 
-def test_is_real():
-    """A fake tensor has no memory to lend."""
-    with FakeTensorMode():
-        assert po.cross_entropy(meta(2, 3, requires_grad=True), meta(2, dtype=torch.long)).requires_grad
+FAKE_CALLS = """
+import torch, paddle_ops as po
+with torch._subclasses.FakeTensorMode():
+    x, weight = torch.empty(5, 2, 4, device="meta", requires_grad=True), torch.empty(12, 4, device="meta")
+    output, _ = po.gru(x, None, weight, weight, lengths=torch.empty(2, dtype=torch.int64))
+    po.cross_entropy(output[0], x.new_empty(2, dtype=torch.int64)).backward()
+"""
+
+
+@pytest.mark.parametrize("made_in_cpp", "01")
+def test_is_real(made_in_cpp):
+    """A fake tensor has no values to read and no memory to lend. torch 2.16 can make them in C++."""
+    subprocess.run(
+        [sys.executable, "-c", FAKE_CALLS], env=os.environ | {"CPP_FAKETENSOR": made_in_cpp}, check=True
+    )
 
 
 def test_is_making_graph():

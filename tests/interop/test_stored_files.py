@@ -67,8 +67,18 @@ def test_stored_private_operators(name, grad):
 
 
 def test_a_stored_language_model_has_its_loss(device):
-    pytest.importorskip("transformers")
-    model, tokens, loss = torch.load(FOLDER / "2/language_model.pt", device, weights_only=False).values()
+    """transformers cannot run its other versions' pickles, so our parts go into a new model."""
+    transformers = pytest.importorskip("transformers")
+    stored, tokens, loss = torch.load(FOLDER / "2/language_model.pt", device, weights_only=False).values()
+    sizes = ("hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers", "vocab_size")
+    config = transformers.LlamaConfig(**{name: getattr(stored.config, name) for name in sizes})
+    model = transformers.LlamaForCausalLM(config).to(device).eval()
+    model.load_state_dict(stored.state_dict())
+    converted = {name: each for name, each in stored.named_modules() if "paddle_ops" in type(each).__module__}
+    for name, module in converted.items():
+        model.set_submodule(name, module)
+    model.loss_function = stored.loss_function
+    assert {type(each).__name__ for each in converted.values()} == {"Linear", "LlamaMLP", "LlamaRMSNorm"}
     assert type(model.loss_function).__name__ == "FusedLoss"
     torch.testing.assert_close(model(tokens, labels=tokens).loss, loss, rtol=0, atol=1e-3)
 
