@@ -38,8 +38,8 @@ sanitize: sanitize-memcheck sanitize-racecheck sanitize-initcheck sanitize-syncc
 
 # Without the caching allocator each tensor is an allocation of its own, whose bounds the sanitizer knows.
 sanitize-%: $(VENV)/built
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $* --error-exitcode 1 $(TOOL_FLAGS) \
-	  PYTHONPATH=tests $(BIN)/python -m support.paths $(PATH_FLAGS) $(ARGS)
+	PYTHONPATH=tests PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $* --error-exitcode 1 $(TOOL_FLAGS) \
+	  $(BIN)/python -m support.paths $(PATH_FLAGS) $(ARGS)
 
 # initcheck must see every kernel's writes; the other tools look only at ours.
 sanitize-memcheck sanitize-racecheck sanitize-synccheck: TOOL_FLAGS += --kernel-name kns=paddle_ops
