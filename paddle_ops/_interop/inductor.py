@@ -84,8 +84,11 @@ def _mark_caches() -> None:
     package = Path(__file__).parent.parent
     for file in sorted([*package.glob("_ops/*.py"), *package.glob("_build/sources/binding/*/*")]):
         digest.update(file.read_bytes())
-    settings = sys.modules["torch._inductor.config"]
-    settings.unsafe_marked_cacheable_functions["paddle_ops"] = digest.hexdigest()
+    settings, mark = sys.modules["torch._inductor.config"], {"paddle_ops": digest.hexdigest()}
+    name = "unsafe_marked_cacheable_functions"
+    # In torch 2.16 each thread starts from the default, and notices a later change only if it is assigned.
+    settings._config[name].default.update(mark)
+    setattr(settings, name, getattr(settings, name) | mark)
 
 
 class _RegisterOnImport:

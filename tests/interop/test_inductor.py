@@ -4,12 +4,12 @@ import functools
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.compile_utils import fx_graph_cse
-from torch._inductor import config
 from torch._inductor.codecache import FxGraphCachePickler, FxGraphHashDetails
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes.joint_graph import joint_graph_passes
@@ -155,12 +155,18 @@ def test_inductors_cache_key_changes_with_our_version(monkeypatch):
     def key():
         return FxGraphCachePickler(graph).get_hash(FxGraphHashDetails(graph, [], {}, []))
 
-    graph, before = make_fx(torch.neg)(torch.ones(1)), dict(config.unsafe_marked_cacheable_functions)
-    with config.patch(unsafe_marked_cacheable_functions=before):
-        ours = key()
-        monkeypatch.setitem(build, "version", "99")
+    def keys_here_and_in_a_new_thread():
+        with ThreadPoolExecutor(1) as pool:
+            return {key(), pool.submit(key).result()}
+
+    graph = make_fx(torch.neg)(torch.ones(1))
+    ours = keys_here_and_in_a_new_thread()
+    with monkeypatch.context() as patch:
+        patch.setitem(build, "version", "99")
         inductor._mark_caches()
-        assert key() != ours
+        later = keys_here_and_in_a_new_thread()
+    inductor._mark_caches()
+    assert ours.isdisjoint(later) and keys_here_and_in_a_new_thread() == ours
 
 
 def decomposed(name, *arguments):
