@@ -9,7 +9,6 @@ from torch.nn import Module
 from paddle_ops._interop.internals import has_global_hooks, is_bare, registered, weight_and_bias
 from paddle_ops._interop.patched import watch
 from paddle_ops._interop.routing import route_to_kernels
-from paddle_ops._ops.linear import linear
 from paddle_ops.nn._base import ORIGINALS, Ours
 from paddle_ops.nn._linear import Linear, is_plain_linear
 
@@ -45,8 +44,9 @@ class Sequential(Ours, torch.nn.Sequential):
                 and index + 1 < len(modules)
                 and fusable_activation(module, modules[index + 1])
             )
-            if name and not has_global_hooks() and route_to_kernels(input):
-                input, index = linear(input, *weight_and_bias(module, Linear), name), index + 2
+            operands = (input, *weight_and_bias(module, Linear)) if name and not has_global_hooks() else ()
+            if operands and (operators := route_to_kernels(*operands)) is not None:
+                input, index = operators.linear(*operands, name), index + 2
             else:
                 input, index = module(input), index + 1
         return input
