@@ -49,6 +49,19 @@ __device__ Pack<T, kPackWidth<T>> load_fragments(const T* row) {
   return as_mma_operand(fragments);
 }
 
+// The same, with each fragment transposed.
+__device__ inline Pack<half, 8> load_transposed_fragments(const half* row) {
+  Pack<half, 8> fragments{};
+#if __CUDA_ARCH__ >= 800
+  auto& words = fragments.words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(shared_address(row))
+               : "memory");
+#endif
+  return fragments;
+}
+
 // `mma` over 64 bytes. The order of a sum is free, so lane i of quad q gives the i-th pack of a's rows q
 // and q + 8, and of b's column q.
 template <class T, int kWidth>

@@ -159,7 +159,25 @@ __device__ void await_copies() {
 #endif
 }
 
+// A barrier among kThreads of the block's threads, in whole warps. Barrier 0 is that of `__syncthreads`.
+template <int kBarrier, int kThreads>
+__device__ void sync_threads() {
+  asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
+}
+
+// The largest of a whole warp's values, in one instruction.
+__device__ inline int warp_max(int value) {
+  PADDLE_OPS_SM90_ASM("redux.sync.max.s32 %0, %0, 0xffffffff;" : "+r"(value));
+  return value;
+}
+
 // ---- Clusters.
+
+#if __CUDA_ARCH__ >= 900
+constexpr bool kHasClusters = true;
+#else
+constexpr bool kHasClusters = false;
+#endif
 
 __device__ inline void cluster_arrive() {
   PADDLE_OPS_SM90_ASM("barrier.cluster.arrive.relaxed;" :: : "memory");
@@ -215,6 +233,14 @@ class Mbarrier {
   __device__ void expect_bytes(int bytes) {
     PADDLE_OPS_SM90_ASM("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
                         "r"(bytes) : "memory");
+  }
+
+  // The same under a predicate, for a whole warp, of which only that thread has any bytes.
+  __device__ void expect_bytes_if(int bytes) {
+    PADDLE_OPS_SM90_ASM(
+        "{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1; }" ::
+            "r"(shared_address(this)),
+        "r"(bytes) : "memory");
   }
 
   // An arrival that brings no bytes.

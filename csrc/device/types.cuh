@@ -67,6 +67,14 @@ void with_float_type(DType type, Body&& body) {
   }
 }
 
+// The same within a kernel, for a type that is not float64.
+template <class Body>
+__device__ void with_narrow_type(DType type, Body&& body) {
+  if (type == DType::Float16) return body.template operator()<half>();
+  if (type == DType::BFloat16) return body.template operator()<bfloat16>();
+  body.template operator()<float>();
+}
+
 // Calls `body.operator()<T, U>()`, where `other` is `type` itself, or float32 beside a 16-bit `type`.
 template <class Body>
 void with_float_types(DType type, DType other, Body&& body) {

@@ -39,7 +39,7 @@ PlanSummary summarise(const ColumnPlan& plan) {
 }
 
 PlanSummary summarise(const rnn::Plan& plan) {
-  constexpr const char* kNames[] = {"warp", "block", "cluster", "grid", "stepwise", "fused"};
+  constexpr const char* kNames[] = {"warp", "block", "cluster", "grid", "stepwise", "fused", "mma"};
   return {{"strategy", kNames[int(plan.strategy)]},
           {"shape", plan.shape},
           {"tensor_cores", plan.tensor_cores},

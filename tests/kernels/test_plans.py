@@ -190,8 +190,8 @@ def test_every_recurrent_plan_fits(card, backward, cell):
 @cards
 def test_gru_is_persistent_from_capability_7(card):
     best = plans.rnn(card, 1000, 1, 256, 1, torch.float32, True, True, False, 0)[0]
-    assert best["strategy"] == (
-        "cluster" if card.capability >= 90 else "grid" if card.capability >= 70 else "stepwise"
+    assert best["strategy"] in (
+        ("mma", "cluster") if card.capability >= 90 else ("grid",) if card.capability >= 70 else ("stepwise",)
     )
 
 

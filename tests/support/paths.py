@@ -458,19 +458,26 @@ def recurrent_paths(dtype, sizes=RECURRENT_SIZES, cards=CARDS[::2], maskings=(Fa
         for rank in range(max(map(len, passes))):
             strategies, kernels = [], []
             for plan in (ranked[rank % len(ranked)] for ranked in passes):
-                words = [plan["strategy"]] + ["mma"] * plan["tensor_cores"] + ["before"] * (not reset_after)
+                is_mma = plan["strategy"] == "mma"
+                words = [plan["strategy"]] + ["mma"] * (plan["tensor_cores"] and not is_mma)
+                words += ["before"] * (not reset_after)
                 words += ["counted"] * (plan["strategy"] == "grid" and not plan["polled"])
                 strategies.append("_".join(words + ["masked"] * masked))
                 is_usual = not masked and plan["strategy"] != "grid"
                 units = plan["strategy"] == "warp" and plan["units"]
-                kernels.append(
-                    (reset_after, plan["tensor_cores"], plan["words"], plan["width"], units, is_usual)
-                )
+                team = (reset_after, plan["tensor_cores"], plan["words"], units, is_usual)
+                kernels.append((math.ceil(plan["blocks"] / 4) if is_mma else team, plan["width"]))
             kernels.append((strategies[0] != "fused" and input_size,))
             shapes = recurrent_shapes(op, steps, batch, input_size, hidden)
             yield Path(
                 op, shapes, dtype, strategies, kernels, options | {"masked": masked}, None, card, rank, tf32
             )
+
+
+def mma_paths(dtype, hidden_sizes):
+    """Each count of blocks that has a kernel, with one and with two sequences a thread."""
+    sizes = [(10, batch, 24, hidden) for batch in (3, 7, 37) for hidden in hidden_sizes]
+    return (path for path in recurrent_paths(dtype, sizes, CARDS[:1], [False]) if "mma" in path.strategies)
 
 
 gru_paths = functools.partial(recurrent_paths, cells=CELLS[:2])
@@ -558,6 +565,8 @@ def each_strategy_once():
 def every_kernel():
     """And one for each instantiation too, but for those of `cast_every_pair`."""
     paths = [path for dtype in FLOATS for path in paths_in(dtype)]
+    # The type is a run-time option of these kernels, but only float32 has weights in two parts.
+    paths += [*mma_paths(torch.float16, (72, 200, 296, 504)), *mma_paths(torch.float32, (72, 200))]
     for dtype in HALVES:
         paths += softmax_paths(dtype, widens=True)
         for norm_paths, widens in itertools.product((layer_norm_paths, channel_norm_paths), (False, True)):

@@ -39,7 +39,14 @@ auto plan_norm(Card card, int64_t outer, int64_t length, at::ScalarType dtype, b
 
 rnn::CellOptions cell_named(std::string_view name, bool reset_after) {
   using enum rnn::CellKind;
-  return {name == "lstm" ? Lstm : name == "rnn" ? Plain : Gru, reset_after};
+  return {name == "lstm"  ? Lstm
+          : name == "rnn" ? Plain
+                          : Gru,
+          reset_after,
+          false,
+          true,
+          Activation::Tanh,
+          Activation::Sigmoid};
 }
 
 // The step's input has the state's size.

@@ -3,11 +3,12 @@
 //
 // The constants are least-squares fits to some 700 problems of 2 to 48 steps on an H100, where the plan that
 // comes first is on average 2% slower than the best. Those named `warp`, `wide`, `gates.double` and
-// `double_products` are estimates. No other card was timed: memory terms follow a card's bandwidth, and the
-// others its count of SMs.
+// `double_products` are estimates. Those named `mma_team` are from 40 timings on an H200. No other card was
+// timed: memory terms follow a card's bandwidth, and the others its count of SMs.
 #include "ops/rnn/cost.h"
 
 #include "device/tile_shape.h"
+#include "ops/rnn/mma/shape.h"
 
 namespace paddle_ops::rnn {
 namespace {
@@ -87,6 +88,19 @@ class Estimator {
     const int64_t waves = ceil_div(plan_.jobs, plan_.resident_teams);
     return transposition() + (plan_.strategy == Strategy::Grid) * cost_("grid.start", 1.5, "us") +
            start_of_wave(blocks_per_sm) * waves + step * steps_in(waves);
+  }
+
+  float mma() const {
+    const int gates = problem_.backward ? problem_.cell.gates : round_up(problem_.cell.gates, 2);
+    const float parts = (1 + plan_.weight_parts) / 2.f;  // a second part loads no further operand
+    const float products = round_up(plan_.blocks, kCellWarps) * gates * parts / 32;
+    // Forward a block receives h in float16, and backward partial sums in float32.
+    const float kibibytes = plan_.blocks * plan_.columns * kMmaUnits * (problem_.backward ? 4 : 2) / 1024.f;
+    const float step = cost_("mma_team.latency", 0.19, "us/step") +
+                       cost_("mma_team.product", 0.26, "us/32 MMAs") * products +
+                       cost_("mma_team.transfer", 0.044, "us/KiB") * kibibytes;
+    const int64_t waves = ceil_div(plan_.jobs, plan_.resident_teams);
+    return (cost_("mma_team.start", 3, "us") + start_of_wave(1)) * waves + step * steps_in(waves);
   }
 
   float mean_steps() const {
@@ -174,6 +188,7 @@ float estimate_microseconds(const Plan& plan, const Problem& problem, const Devi
     case Strategy::Stepwise: return estimator.stepwise();
     case Strategy::Fused: return estimator.fused();
     case Strategy::Warp: return estimator.warp();
+    case Strategy::Mma: return estimator.mma();
     default: return estimator.teams();
   }
 }

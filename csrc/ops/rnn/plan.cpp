@@ -1,9 +1,11 @@
 #include "ops/rnn/plan.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "ops/rnn/cost.h"
+#include "ops/rnn/mma/shape.h"
 #include "runtime/memo.h"
 #include "runtime/ranking.h"
 
@@ -12,6 +14,9 @@ namespace {
 
 // Paddings that keep the lanes of an MMA in different banks: in bytes, and in units.
 constexpr int kOperandPadding = 64, kPartialPadding = 4;
+
+// The MMA strategy ranks last, so that only tests reach it, until all of those have passed on a card.
+constexpr bool kRanksMmaByCost = false;
 
 class Planner {
  public:
@@ -35,6 +40,7 @@ class Planner {
     if (problem_.hidden <= max_warp_units(gates)) add_warp();
     const bool is_float = problem_.dtype == DType::Float32;
     const bool tensor_cores = uses_tensor_cores(problem_.dtype, problem_.allow_tf32, device_);
+    if (tensor_cores && problem_.has_torchs_cell) add_mma();
     const auto add_widths = [&](int words, bool on_tensor_cores) {
       const int narrowest = narrowest_owner(on_tensor_cores),
                 widest = widest_owner(gates, words, on_tensor_cores, is_float);
@@ -50,6 +56,7 @@ class Planner {
   void add(Plan plan, int64_t resident_teams) {
     plan.resident_teams = resident_teams;
     plan.microseconds = estimate_microseconds(plan, problem_, device_);
+    if (plan.strategy == Strategy::Mma && !kRanksMmaByCost) plan.microseconds = INFINITY;
     plans_.push_back(plan);
   }
 
@@ -90,6 +97,35 @@ class Planner {
     add(plan, device_.sm_count * warp_blocks_per_sm(problem_.cell.gates, plan.units));
   }
 
+  // Up to two blocks' units, the warp and block strategies need no exchange between blocks.
+  void add_mma() {
+    Plan plan{.strategy = Strategy::Mma, .tensor_cores = true, .units = kMmaUnits};
+    plan.blocks = ceil_div(problem_.hidden, kMmaUnits);
+    if (plan.blocks <= 2 || plan.blocks > device_.max_cluster()) return;
+    const int64_t resident = device_.resident_clusters[plan.blocks], directions = problem_.directions;
+    if (resident < directions) return;
+    const bool is_float = problem_.dtype == DType::Float32, can_split = plan.blocks <= kMostSplitBlocks;
+    if (is_float && !can_split && problem_.batch < kFewestSequencesUnsplit) return;
+    plan.weight_parts = is_float && can_split ? 2 : 1;
+    for (int width : {1, 2}) {
+      const MmaShape shape{problem_.cell, problem_.backward, round_up(plan.blocks, kCellWarps), width,
+                           plan.weight_parts};
+      if (shape.shared_bytes() + kStaticSharedBytes > device_.shared_per_block) continue;
+      plan.width = width;
+      plan.columns = narrowest_tile(shape.columns(), resident);
+      if (plan.columns <= shape.columns() - kMmaQuadLanes) continue;  // the narrower kernel suffices
+      plan.jobs = ceil_div(problem_.batch, plan.columns) * directions;
+      plan.shape = {plan.jobs * plan.blocks, kMmaThreads, plan.blocks, shape.shared_bytes()};
+      add(plan, resident);
+    }
+  }
+
+  // The fewest sequences a tile that take no more waves than the `widest` tiles would.
+  int narrowest_tile(int widest, int64_t resident_teams) const {
+    const int64_t waves = ceil_div(ceil_div(problem_.batch, widest) * problem_.directions, resident_teams);
+    return ceil_div(problem_.batch, waves * resident_teams / problem_.directions);
+  }
+
   // Every way to cut the hidden units among blocks, for one kernel.
   void add_teams(Plan plan) {
     const int slice = problem_.matrix().slice_bytes(plan.tensor_cores, plan.words);
@@ -112,7 +148,6 @@ class Planner {
     }
   }
 
-  // The narrowest tiles that take no more waves than the widest would.
   void add_team(Plan plan, Strategy strategy, int product_threads, int blocks_per_sm) {
     plan.strategy = strategy;
     const int threads = max_team_threads(plan.words, plan.width) / blocks_per_sm / kWarpSize * kWarpSize,
@@ -129,8 +164,7 @@ class Planner {
     if (product_threads > threads || widest <= 0 || resident == 0) return;
     if (problem_.batch * directions <= resident - teams) return;  // fewer blocks an SM suffice
 
-    const int64_t waves = ceil_div(ceil_div(problem_.batch, widest) * directions, resident);
-    plan.columns = ceil_div(problem_.batch, waves * resident / directions);
+    plan.columns = narrowest_tile(widest, resident);
     plan.jobs = ceil_div(problem_.batch, plan.columns) * directions;
     plan.operand_bytes = plan.columns * plan.operand_stride;
     plan.partial_slice_stride = plan.columns * plan.partial_stride;
@@ -157,11 +191,11 @@ class Planner {
 // What `compute()` gave before, for the same problem, card and `other` numbers.
 template <class Compute>
 auto remembered_for(const Problem& problem, const DeviceLimits& device, Compute compute, auto... other) {
-  return remembered(
-      {int(problem.dtype), problem.allow_tf32, problem.cell.gates, problem.cell.direct_gates,
-       problem.backward, problem.steps, problem.batch, problem.rows, problem.hidden, problem.directions,
-       problem.fusable_input_size, problem.packed, device.key(), device.bandwidth_per_sm, other...},
-      compute);
+  return remembered({int(problem.dtype), problem.allow_tf32, problem.cell.gates, problem.cell.direct_gates,
+                     problem.backward, problem.steps, problem.batch, problem.rows, problem.hidden,
+                     problem.directions, problem.fusable_input_size, problem.packed, problem.has_torchs_cell,
+                     device.key(), device.bandwidth_per_sm, other...},
+                    compute);
 }
 
 // The plans that can run beside the other layers' for a few steps at a time.
@@ -172,7 +206,8 @@ std::vector<Plan> plans_on_share(const Problem& problem, int layers, DeviceLimit
   std::vector<Plan> plans = list_plans(problem, device);
   std::erase_if(plans, [](const Plan& plan) {
     using enum Strategy;
-    return plan.strategy != Warp && plan.strategy != Block && plan.strategy != Cluster;
+    return plan.strategy != Warp && plan.strategy != Block && plan.strategy != Cluster &&
+           plan.strategy != Mma;
   });
   return plans;
 }
@@ -205,7 +240,8 @@ Problem problem_of(const Layer& layer, bool backward) {
           layer.hidden,
           layer.directions,
           fusable ? layer.input_size : 0,
-          sequences.batch_sizes != nullptr};
+          sequences.batch_sizes != nullptr,
+          layer.cell.has_usual_activations() && layer.cell.reset_after && layer.cell.update_keeps_state};
 }
 
 std::vector<Plan> list_plans(const Problem& problem, const DeviceLimits& device) {

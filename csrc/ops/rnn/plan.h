@@ -24,6 +24,7 @@ enum class Strategy {
   Grid,      // persistent: teams of a cooperative grid exchange through L2
   Stepwise,  // a GEMM and a gate kernel a step
   Fused,     // one wgmma kernel a step, which projects the input too; forward only
+  Mma,       // persistent: a cluster whose MMAs leave the sums in their owners' registers; see mma/shape.h
 };
 
 // What a plan leaves free for its kernel's static shared memory. test_instantiations.py holds each kernel to
@@ -122,6 +123,7 @@ struct Plan {
   int slices;               // parts into which a block's threads cut each dot product
   int columns;              // the sequences of a tile, which are the columns of the product
   int first_owner, owners;  // the threads that compute gates, in whole warps
+  int weight_parts;         // see MmaShape
   int64_t jobs;             // tiles times directions
 
   // Shared memory, in bytes: the operands, then the biases and partial sums, then the ring of inputs.
@@ -146,6 +148,7 @@ struct Problem {
   int directions;
   int64_t fusable_input_size = 0;  // not 0 if all sequences step together, and their input is not projected
   bool packed = false;
+  bool has_torchs_cell = true;  // tanh and sigmoid, in torch's arrangement
 
   MatrixShape matrix() const { return {cell.gates, backward}; }
 };

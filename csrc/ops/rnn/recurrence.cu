@@ -10,7 +10,7 @@ void run(Context& context, const Recurrence& params, const Plan& plan) {
   const ScratchScope scope(context);
   if (plan.strategy == Strategy::Stepwise) return run_stepwise(context, params);
   try {
-    run_persistent(context, for_persistent(context, params), plan);
+    run_persistent(context, for_persistent(context, params, plan), plan);
   } catch (const NotResident&) {
     run_stepwise(context, params);
   }
@@ -18,7 +18,8 @@ void run(Context& context, const Recurrence& params, const Plan& plan) {
 
 }  // namespace
 
-BackwardRecurrence for_persistent(Context& context, BackwardRecurrence params) {
+BackwardRecurrence for_persistent(Context& context, BackwardRecurrence params, const Plan& plan) {
+  if (plan.strategy == Strategy::Mma) return params;
   Layer& layer = params.layer;
   const int64_t hidden = layer.hidden;
   const int gates = layer.cell.shape().gates;

@@ -56,9 +56,22 @@ void run_narrow_projection(Context& context, const Layer& layer, void* input_pro
 void run_stepwise(Context& context, const ForwardRecurrence& params);
 void run_stepwise(Context& context, const BackwardRecurrence& params);
 
-// What `run_persistent` takes: for the backward pass, each gate's block of weight_hh comes transposed.
-inline ForwardRecurrence for_persistent(Context&, const ForwardRecurrence& params) { return params; }
-BackwardRecurrence for_persistent(Context& context, BackwardRecurrence params);
+// A lone block or cluster that starts while the kernel before it still runs takes no SM that it needs. In a
+// stack it would take another layer's.
+inline LaunchShape launch_shape_of(const Plan& plan, const Window& window) {
+  LaunchShape shape = plan.shape;
+  shape.starts_early = shape.grid == shape.cluster && !window.carry;
+  return shape;
+}
+
+void run_mma(Context& context, const ForwardRecurrence& params, const Plan& plan);
+void run_mma(Context& context, const BackwardRecurrence& params, const Plan& plan);
+
+// What `run_persistent` takes. Backward, all but the MMA strategy want each gate's weights transposed.
+inline ForwardRecurrence for_persistent(Context&, const ForwardRecurrence& params, const Plan&) {
+  return params;
+}
+BackwardRecurrence for_persistent(Context& context, BackwardRecurrence params, const Plan& plan);
 
 // Instantiated in a file for each pass and type, to compile side by side.
 template <DType kType, class Recurrence>
@@ -66,6 +79,7 @@ void run_persistent(Context& context, const Recurrence& params, const Plan& plan
 
 template <class Recurrence>
 void run_persistent(Context& context, const Recurrence& params, const Plan& plan) {
+  if (plan.strategy == Strategy::Mma) return run_mma(context, params, plan);
   switch (params.layer.dtype) {
     case DType::Float16: return run_persistent<DType::Float16>(context, params, plan);
     case DType::BFloat16: return run_persistent<DType::BFloat16>(context, params, plan);

@@ -114,7 +114,7 @@ template <class Recurrence, class Feed>
 void run_overlapped(Context& context, std::vector<Recurrence> recurrences, const Plan& plan,
                     const std::vector<Chunk>& chunks, Feed feed) {
   for (Recurrence& recurrence : recurrences) {
-    recurrence = for_persistent(context, recurrence);
+    recurrence = for_persistent(context, recurrence, plan);
     recurrence.window.carry = allocate_carry(context, recurrence.layer);
   }
   constexpr size_t kWorkspaceBytes = 1 << 20;  // for cuBLAS, on each hand-over's stream

@@ -57,10 +57,7 @@ void run_persistent(Context& context, const Recurrence& params, const Plan& plan
   const std::string name = kernel_name(params.layer, persistent_name(plan.strategy, kBackward));
   const size_t exchange_bytes = plan.shape.grid / plan.blocks * plan.l2.bytes();
   char* exchange = exchange_bytes ? static_cast<char*>(context.scratch(exchange_bytes)) : nullptr;
-  LaunchShape shape = plan.shape;
-  // A lone block or cluster that starts while the kernel before it still runs takes no SM that it needs. In a
-  // stack it would take another layer's.
-  shape.starts_early = plan.shape.grid == plan.shape.cluster && !params.window.carry;
+  LaunchShape shape = launch_shape_of(plan, params.window);
   with_cell(params.layer.cell, [&]<class Cell>() {
     with_matrix<T, MatrixShape{Cell::shape().gates, kBackward}>(plan, [&]<class Matrix>() {
       const auto kernel = Options::of(params.layer, plan).are_usual()
