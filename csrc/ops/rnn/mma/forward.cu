@@ -8,8 +8,6 @@
 namespace paddle_ops::rnn {
 namespace {
 
-constexpr int kWarpUnits = kMmaUnits / kCellWarps;
-
 // Gathers h from all blocks into each, in float16, as [group of 8 units][sequence][8].
 //
 // Each sequence has a power of two that keeps its largest unit within [2^-11, 2). Every warp of the team

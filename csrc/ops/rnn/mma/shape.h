@@ -12,6 +12,7 @@ namespace paddle_ops::rnn {
 
 constexpr int kMmaUnits = 32, kHalfBytes = size_of(DType::Float16);
 constexpr int kCellWarps = 4, kCellThreads = kCellWarps * kWarpSize, kMmaThreads = 2 * kCellThreads;
+constexpr int kWarpUnits = kMmaUnits / kCellWarps;
 constexpr int kMmaColumns = 8;    // of one MMA
 constexpr int kMmaQuadLanes = 4;  // the lanes that share a row of its result, with two columns each
 
