@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from paddle_ops._convert.program import ABSENT, Bound, Program, Unreadable, Value
+from paddle_ops._convert.program import ABSENT, Bound, Program, Unreadable, Value, example_of
 from paddle_ops._convert.source import static_attribute
 from paddle_ops._interop.internals import MODULE_REGISTRIES
 
@@ -52,7 +52,7 @@ class Attributes(Program):
             found = self.entry(vars(owner), self.constant(vars(owner)), name)
         elif type(owner) is type:  # as in `nn.LayerNorm.forward(self, x)`
             found = self.class_attribute(owner, name)
-            example = found.example if type(found) is Value else found
+            example = example_of(found)
             found = found if type(example) is FunctionType else self._bind(found, None)
         elif type(owner) is SimpleNamespace:
             found = getattr(owner, name, ABSENT)
@@ -121,7 +121,7 @@ class Attributes(Program):
 
     def _bind(self, member: Any, owner: Value | None) -> Any:
         """What a class's member is when an instance is asked for it."""
-        example = member.example if type(member) is Value else member
+        example = example_of(member)
         if type(example) is FunctionType:
             return Bound(member, (owner,))
         if type(example) is property and owner:

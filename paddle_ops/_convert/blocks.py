@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from paddle_ops._convert.algebra import ACTIVATION_FORMS, Polynomial, X, elementwise
-from paddle_ops._convert.program import Unreadable, Value, substitute, values_in
+from paddle_ops._convert.program import Unreadable, Value, example_of, substitute, values_in
 from paddle_ops._convert.reader import Reader
 from paddle_ops._interop.internals import weight_and_bias
 from paddle_ops._interop.routing import route
@@ -98,7 +98,7 @@ class Block:
             case ("addmm", Value() as bias, rows, Value() as weight) if not (bias.is_step or weight.is_step):
                 is_flat = rows == ("view", x, -1, ("getitem", ("size", x), -1)) and leading == slice(None, -1)
                 is_all = all(step is product or step.op in _RESHAPING for step in steps)
-                is_number = type(width.example if type(width) is Value else width) is int
+                is_number = type(example_of(width)) is int
                 if x is input and is_flat and is_all and is_number:
                     return (weight, bias, x) if self.reader.ask(_fits_conv1d, weight, bias, width) else None
         return None

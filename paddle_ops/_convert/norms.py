@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from paddle_ops._convert.algebra import Polynomial, X, atom, call_known, elementwise
-from paddle_ops._convert.program import Unreadable, Value, ancestors, substitute
+from paddle_ops._convert.program import Unreadable, Value, ancestors, example_of, substitute
 from paddle_ops._convert.reader import Reader
 
 _EPS = atom("eps")
@@ -183,4 +183,4 @@ class NormFormula:
 
 
 def _is_number(value: Any) -> bool:
-    return type(value.example if type(value) is Value else value) in (int, float)
+    return type(example_of(value)) in (int, float)

@@ -18,6 +18,7 @@ from paddle_ops._convert.program import (
     Bound,
     Unreadable,
     Value,
+    example_of,
     is_plain,
     run_step,
     substitute,
@@ -117,7 +118,7 @@ class Operations(Attributes):
         return member
 
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        example = function.example if type(function) is Value else function
+        example = example_of(function)
         if type(function) is Bound:
             return self.call(function.function, (*function.args, *args), function.kwargs | kwargs)
         if type(function) is str:
@@ -268,7 +269,7 @@ class Operations(Attributes):
         return True if only_asks else found
 
     def _is_instance(self, value: Any, kinds: Any = Tensor) -> bool:
-        example = value.example if type(value) is Value else value
+        example = example_of(value)
         kinds = kinds if type(kinds) is tuple else (kinds,)
         is_usual = all(type(kind) in (type, type(Tensor), type(torch.nn.Parameter)) for kind in kinds)
         if not is_usual or type(value) is Bound or (type(value) is Value and value.is_step):

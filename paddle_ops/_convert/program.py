@@ -66,6 +66,11 @@ class Bound:
     kwargs: dict[str, Any] = field(default_factory=dict)
 
 
+def example_of(value: Any) -> Any:
+    """A constant is its own example."""
+    return value.example if type(value) is Value else value
+
+
 def substitute(structure: Any, replace: Callable[[Value], Any]) -> Any:
     """The same tuples, lists, dicts and slices, with each Value replaced."""
     kind = type(structure)

@@ -16,7 +16,7 @@ import torch
 
 from paddle_ops._convert.attributes import Super
 from paddle_ops._convert.operations import Operations
-from paddle_ops._convert.program import ABSENT, Bound, Unreadable, Value
+from paddle_ops._convert.program import ABSENT, Bound, Unreadable, example_of
 from paddle_ops._convert.source import definition_of
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
@@ -67,7 +67,7 @@ class _Frame:
 
     def __init__(self, reader: Reader, function: Any) -> None:
         self.reader, self.name = reader, reader.code(function)
-        self.function: FunctionType = function.example if type(function) is Value else function
+        self.function: FunctionType = example_of(function)
         self.code = self.function.__code__
         reader.require(f"{self.name}.__code__ is {reader.constant(self.code)}")
         self.locals: dict[str, Any] = {}
