@@ -209,24 +209,24 @@ def _fuse_sequential(prefix: str, sequence: Module, kept: dict[int, str]) -> lis
         return []
     own_reason = kept.get(id(sequence)) or (foreign.CLASS_HOOK if classes.has_class_hook(kind) else None)
     changes, fused = [], list(vars(sequence).get(FUSED_LINEARS, ()))
-    for (name, linear), (next_name, activation) in itertools.pairwise(
-        registered(sequence, "modules").items()
-    ):
-        is_pair = issubclass(type(linear), nn.Linear) and type(activation) in ACTIVATION_MODULES
-        if not is_pair or activation_of(linear) or name in fused:
+    for (name, layer), (next_name, activation) in itertools.pairwise(registered(sequence, "modules").items()):
+        is_pair = (
+            issubclass(type(layer), (nn.Linear, nn.GroupNorm)) and type(activation) in ACTIVATION_MODULES
+        )
+        if not is_pair or activation_of(layer) or name in fused:
             continue
         if own_reason:
             reason = f"its Sequential {own_reason}"
         elif kept.get(id(activation)) == SKIPPED:
             reason = f"it {SKIPPED}"
-        elif fusable_activation(linear, activation):
+        elif fusable_activation(layer, activation):
             fused.append(name)
             changes.append(
                 Change(prefix + next_name, "fused", f"{type(activation).__name__} into {prefix}{name}")
             )
             continue
         else:
-            is_hooked = not (is_bare(linear) and is_bare(activation))
+            is_hooked = not (is_bare(layer) and is_bare(activation))
             reason = "one of them is hooked or wrapped" if is_hooked else "one of them has its own forward"
         changes.append(
             Change(

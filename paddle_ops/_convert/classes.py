@@ -1,5 +1,6 @@
 """The subclasses that `convert` makes. Each has the name of its original, and pickles as a way to make it."""
 
+import contextlib
 import copyreg
 import functools
 from abc import ABCMeta
@@ -10,8 +11,10 @@ from torch.nn import Module
 
 from paddle_ops._convert.blocks import Block
 from paddle_ops._convert.calls import Programs
+from paddle_ops._convert.group_norms import GroupNormCall, SampleNorm
 from paddle_ops._convert.heads import forward_without_logits
 from paddle_ops._convert.norm_calls import Norm
+from paddle_ops._convert.program import Unreadable
 from paddle_ops._convert.reader import Reader
 from paddle_ops.nn._base import ORIGINALS, Ours
 
@@ -52,9 +55,18 @@ def rebuild_with_our_base(original: type, ours: type) -> Module:
     return kind.__new__(kind)
 
 
-def recognise(reader: Reader, result: Any) -> Norm | Block:
+def recognise(reader: Reader, result: Any) -> Norm | GroupNormCall | Block:
     has_products = any(step.op in ("projection", "module", "addmm") for step in reader.steps)
-    return (Block if has_products else Norm)(reader, result)
+    if has_products:
+        return Block(reader, result)
+    if any(step.op == "group_norm" for step in reader.steps):
+        return GroupNormCall(reader, result)
+    try:
+        return Norm(reader, result)
+    except Unreadable:
+        with contextlib.suppress(Unreadable):  # the usual norm gives the reason
+            return SampleNorm(reader, result)
+        raise
 
 
 @functools.cache

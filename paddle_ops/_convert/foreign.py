@@ -36,6 +36,7 @@ _OUT_OF_REACH: dict[type, str] = {
 }
 # These names decide only what the report mentions, and never what is taken.
 _LAYER_NAME = re.compile("Norm|Conv1D")
+_TORCHS_NORMS = (torch.nn.LayerNorm, torch.nn.RMSNorm, torch.nn.GroupNorm)
 _CELL_NAME = re.compile("(Cell|GRU|LSTM|RNN)$")
 _ACTIVATION_NAME = re.compile("(^|_)act|activation|relu|gelu|silu|swish|tanh|sigmoid|nonlin", re.IGNORECASE)
 # The rank of each input that is tried, and where its width lies: last in sequences, second in images.
@@ -141,7 +142,7 @@ def convert_layer(module: Module, reason_to_keep: str | None, stock: type | None
         if verdict.is_taken and not (reason := reason_to_keep or obstacle(module)):
             _adopt(module)
             return "converted", label
-        if not reason and (_LAYER_NAME.search(label) or stock in (torch.nn.LayerNorm, torch.nn.RMSNorm)):
+        if not reason and (_LAYER_NAME.search(label) or stock in _TORCHS_NORMS):
             reason = f"is left alone, because {verdict.detail}"
     if reason is None and stock:
         reason = "has its own forward"

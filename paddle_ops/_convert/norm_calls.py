@@ -45,6 +45,18 @@ class Norm(NormFormula):
             if (1,) * (self.rank - sample.dim()) + sample.shape != shape or not sample.is_floating_point():
                 raise Unreadable("a parameter does not have one value for each element of the axis")
 
+        # What is left computes the parameters, as Gemma's `1 + weight` does.
+        steps = [each for each in self.reader.steps if each not in self.forms and each not in self.metadata]
+        weight, bias = (each and self._as_vector(each, steps) for each in (self.weight, self.bias))
+        target, arguments = self.kernel_call(weight, bias, input, output)
+        norm = Value(self.result.name, target=target, args=arguments)
+        return [*(self._without_results(step) for step in steps if step in ancestors([norm])), norm]
+
+    def kernel_call(
+        self, weight: Any, bias: Any, input: Tensor, output: Tensor
+    ) -> tuple[Any, tuple[Any, ...]]:
+        """The function and its arguments, given the samples of the input and of the result."""
+        wide = torch.promote_types(input.dtype, torch.float32)
         unscaled = [
             each for each, form in self.forms.items() if form.polynomial == normalized(X, self.centres)
         ]
@@ -52,14 +64,8 @@ class Norm(NormFormula):
         order = (
             () if output.is_contiguous() else tuple(sorted(range(self.rank), key=output.stride, reverse=True))
         )
-        # What is left computes the parameters, as Gemma's `1 + weight` does.
-        steps = [each for each in self.reader.steps if each not in self.forms and each not in self.metadata]
-        weight, bias = (each and self._as_vector(each, steps) for each in (self.weight, self.bias))
         arguments = (self.input, weight, bias, self.eps, self.axis, order, self.centres, rounds)
-        norm = Value(
-            self.result.name, target=extension.converted_norm, args=(*arguments, output.dtype != input.dtype)
-        )
-        return [*(self._without_results(step) for step in steps if step in ancestors([norm])), norm]
+        return extension.converted_norm, (*arguments, output.dtype != input.dtype)
 
     def _run_on_samples(self) -> dict[Value, Any]:
         reader = self.reader

@@ -114,13 +114,14 @@ class NormFormula:
         self.eps = number
         return _EPS
 
-    def _reduce_over(self, axes: Axes, dim: Any, keepdim: Any) -> None:
+    def mean_over(self, axes: Axes, dim: Any, keepdim: Any, of: Polynomial) -> Polynomial:
         dim, keepdim = self.reader.pin((dim, keepdim))
         dim = dim[0] if type(dim) in (tuple, list) and len(dim) == 1 else dim
         is_axis = type(dim) is int and -len(axes) <= dim < len(axes)
         if not is_axis or not keepdim or self.axis not in (-1, axes[dim]):
             raise Unreadable("it does not reduce over one axis, and keep that")
         self.axis = axes[dim]
+        return atom("mean", of)
 
     # ---- These have the arguments of their namesakes in torch.
 
@@ -134,8 +135,8 @@ class NormFormula:
         axis: Any = None,
         keepdims: Any = False,
     ) -> Polynomial:
-        self._reduce_over(axes, axis if dim is None else dim, keepdim or keepdims)
-        return atom("mean", self._polynomial(input, axes))
+        of = self._polynomial(input, axes)
+        return self.mean_over(axes, axis if dim is None else dim, keepdim or keepdims, of)
 
     def _var(
         self,
@@ -147,11 +148,11 @@ class NormFormula:
         *,
         correction: Any = None,
     ) -> Polynomial:
-        self._reduce_over(axes, dim, keepdim)
+        x = self._polynomial(input, axes)
+        mean = self.mean_over(axes, dim, keepdim, x)
         if self.reader.pin(unbiased if correction is None else correction):
             raise Unreadable("its variance is the unbiased one")
-        x = self._polynomial(input, axes)
-        return atom("mean", (x + atom("mean", x) * -1) ** 2)
+        return self.mean_over(axes, dim, keepdim, (x + mean * -1) ** 2)
 
     def _layer_norm(
         self,
@@ -177,8 +178,10 @@ class NormFormula:
     ) -> Polynomial:
         if len(self.reader.unpack(normalized_shape)) != 1:
             raise Unreadable("it normalises over several axes")
-        self._reduce_over(axes, -1, True)
-        y = normalized(self._polynomial(input, axes), _centres, self._as_eps(eps))
+        x = self._polynomial(input, axes)
+        if self.mean_over(axes, -1, True, x) != atom("mean", x):
+            raise Unreadable("it mixes norms over different axes")
+        y = normalized(x, _centres, self._as_eps(eps))
         return y * (self._polynomial(weight, axes) or 1)
 
 

@@ -5,7 +5,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from paddle_ops._interop.inductor import private_formula
-from paddle_ops._interop.routing import formula_of, route
+from paddle_ops._interop.routing import formula_of, route, route_to_kernels
+from paddle_ops._loading import extension
 from paddle_ops._ops.activation import ACTIVATIONS, activate, activation_gradient
 from paddle_ops._ops.cast import widen
 from paddle_ops._ops.norm import as_float, is_wider
@@ -25,6 +26,22 @@ def group_norm(
     Beside a 16-bit input, the weight and bias may be float32. A channels-last input gives a channels-last
     result, and any other a contiguous one.
     """
+    return route(input, weight, bias).group_norm(input, num_groups, weight, bias, eps, activation)
+
+
+def group_norm_in_torchs_layout(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    activation: str | None = None,
+) -> Tensor:
+    """Whether torch keeps a channels-last layout depends on its version, and on the device."""
+    if isinstance(input, Tensor) and (input.is_nested or not input.is_contiguous()):
+        if torch.compiler.is_compiling() or route_to_kernels(input, weight, bias) is None:
+            return activate(functional.group_norm(input, num_groups, weight, bias, eps), activation)
+        input = extension.in_torchs_group_layout(input)
     return route(input, weight, bias).group_norm(input, num_groups, weight, bias, eps, activation)
 
 

@@ -3,7 +3,7 @@
 from paddle_ops.nn._cells import GRUCell, LSTMCell, RNNCell
 from paddle_ops.nn._layers import GRU, LSTM, RNN
 from paddle_ops.nn._linear import Linear
-from paddle_ops.nn._norms import LayerNorm, RMSNorm
+from paddle_ops.nn._norms import GroupNorm, LayerNorm, RMSNorm
 from paddle_ops.nn._softmax import CrossEntropyLoss, LogSoftmax, Softmax
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "RNN",
     "CrossEntropyLoss",
     "GRUCell",
+    "GroupNorm",
     "LSTMCell",
     "LayerNorm",
     "Linear",

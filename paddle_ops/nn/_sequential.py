@@ -11,6 +11,7 @@ from paddle_ops._interop.patched import watch
 from paddle_ops._interop.routing import route_to_kernels
 from paddle_ops.nn._base import ORIGINALS, Ours
 from paddle_ops.nn._linear import Linear, is_plain_linear
+from paddle_ops.nn._norms import GroupNorm, is_plain_group_norm, normalize_groups
 
 # Each activation module, with the test of whether its code has been replaced.
 ACTIVATION_MODULES: dict[type[Module], Callable[[], bool]] = {
@@ -22,12 +23,12 @@ ACTIVATION_MODULES: dict[type[Module], Callable[[], bool]] = {
 }
 _is_patched = watch("nn.Sequential.forward", "nn.Sequential.__iter__")
 
-# The attribute that names the Linears which `convert` found before an activation. A slice has none.
+# The attribute that names the layers which `convert` found before an activation. A slice has none.
 FUSED_LINEARS = "_fused_linears"
 
 
 class Sequential(Ours, torch.nn.Sequential):
-    """Runs a Linear and the activation after it as one kernel, whenever nobody could tell.
+    """Runs a Linear or a GroupNorm, and the activation after it, as one op, whenever nobody could tell.
 
     Both stay what they were, so each call looks again: either may have been hooked, wrapped or replaced.
     """
@@ -45,10 +46,12 @@ class Sequential(Ours, torch.nn.Sequential):
                 and fusable_activation(module, modules[index + 1])
             )
             operands = (input, *weight_and_bias(module, Linear)) if name and not has_global_hooks() else ()
-            if operands and (operators := route_to_kernels(*operands)) is not None:
-                input, index = operators.linear(*operands, name), index + 2
-            else:
+            if not name or not operands or (operators := route_to_kernels(*operands)) is None:
                 input, index = module(input), index + 1
+            elif isinstance(module, GroupNorm):
+                input, index = normalize_groups(module, input, name), index + 2
+            else:
+                input, index = operators.linear(*operands, name), index + 2
         return input
 
 
@@ -56,14 +59,14 @@ ORIGINALS[Sequential] = torch.nn.Sequential
 
 
 def fusable_activation(first: Module | None, second: Any) -> str | None:
-    """The activation's name, if these are a Linear and an activation that nobody has hooked or wrapped."""
+    """The activation's name, if it and the layer before it can be fused, and neither is hooked or wrapped."""
     is_patched = ACTIVATION_MODULES.get(type(second))
     if (
         first is None
         or is_patched is None
         or is_patched()
         or not is_bare(second)
-        or not is_plain_linear(first)
+        or not (is_plain_linear(first) or is_plain_group_norm(first))
     ):
         return None
     if type(second) is torch.nn.GELU:

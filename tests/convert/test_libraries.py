@@ -323,7 +323,11 @@ def test_a_field_of_a_librarys_config_is_read_at_each_call(computing_device):
 
 
 def test_norms_of_other_kinds_keep_their_class():
-    norms = [nn.GroupNorm(1, 8), timm().GroupNorm1(8), nn.BatchNorm1d(8, track_running_stats=False)]
+    norms = [
+        nn.InstanceNorm1d(8),
+        timm().FilterResponseNormAct2d(8),
+        nn.BatchNorm1d(8, track_running_stats=False),
+    ]
     assert list(map(type, po.convert(nn.ModuleList(copy.deepcopy(norms))))) == list(map(type, norms))
 
 

@@ -1,3 +1,5 @@
+#include <ATen/ops/group_norm_compositeimplicitautograd_dispatch.h>
+
 #include "binding/common/operators.h"
 #include "binding/common/snapshot.h"
 #include "binding/ops/group_norm_kernels.h"
@@ -67,29 +69,59 @@ void check_group_norm(const Checks& check, const Tensor& input, int64_t groups, 
   }
 }
 
-}  // namespace
-
-Tensor group_norm(const Tensor& input, int64_t groups, const MaybeTensor& given_weight,
-                  const MaybeTensor& given_bias, double eps, MaybeName activation_name) {
-  const Checks check{"group_norm"};
-  const Activation activation = activation_named(check, activation_name);
-  const bool is_torchs = is_opaque(input, given_weight, given_bias);
-  if (!is_torchs) check_group_norm(check, input, groups, given_weight, given_bias);
-  // torch refuses a lone sample whose groups have one element.
-  if (is_torchs || !suits_kernels(input, given_weight, given_bias) || input.sym_numel() <= groups)
-    return call_formula<Tensor>("group_norm", input, groups, given_weight, given_bias, eps, activation_name);
-
-  const bool widens = autocasts_to_float(input) && is_half_precision(input.scalar_type());
-  MaybeTensor weight = given_weight, bias = given_bias;
+// A norm that `is_hand_written` saves none of its input.
+Tensor run_group_norm(const Tensor& input, int64_t groups, MaybeTensor weight, MaybeTensor bias, double eps,
+                      Activation activation, bool channels_last, bool widens, bool is_hand_written) {
   const bool is_mixed =
       widen_mixed_parameters(input, widens ? at::kFloat : input.scalar_type(), weight, bias);
-  const bool channels_last = !input.is_contiguous() && input.movedim(1, -1).is_contiguous();
+  if (!suits_kernels(input, weight, bias) || input.sym_numel() == 0)
+    return std::get<0>(GroupNormForward::formula(input, weight, bias, groups, eps, int64_t(activation),
+                                                 channels_last, widens));
   // torch saves a cast or contiguous copy of the input where it makes one, and never the bias.
   const bool saves = needs_autograd(input, weight, bias);
   if (saves && present(bias) && activation != Activation::Identity) bias = bias->clone();
-  const bool is_ours_alone = saves && (is_mixed || !input.is_contiguous());
+  const bool is_ours_alone = saves && (is_hand_written || is_mixed || !input.is_contiguous());
   return std::get<0>(group_norm_autograd(is_ours_alone ? snapshot(input) : input, weight, bias, groups, eps,
                                          int64_t(activation), channels_last, widens));
+}
+
+// Asks torch's own operator, which on a GPU answers for good.
+bool torch_keeps_channels_last(const Tensor& like) {
+  const auto ask = [&] {
+    const Tensor sample = like.new_zeros({2, 2, 2, 2}).movedim(-1, 1);
+    return !at::compositeimplicitautograd::group_norm(sample, 1).is_contiguous();
+  };
+  if (!like.is_cuda() || !internals::is_real(like)) return ask();
+  static const bool keeps = ask();
+  return keeps;
+}
+
+}  // namespace
+
+Tensor group_norm(const Tensor& input, int64_t groups, const MaybeTensor& weight, const MaybeTensor& bias,
+                  double eps, MaybeName activation_name) {
+  const Checks check{"group_norm"};
+  const Activation activation = activation_named(check, activation_name);
+  const bool is_torchs = is_opaque(input, weight, bias);
+  if (!is_torchs) check_group_norm(check, input, groups, weight, bias);
+  // torch refuses a lone sample whose groups have one element.
+  if (is_torchs || !suits_kernels(input, weight, bias) || input.sym_numel() <= groups)
+    return call_formula<Tensor>("group_norm", input, groups, weight, bias, eps, activation_name);
+
+  const bool widens = autocasts_to_float(input) && is_half_precision(input.scalar_type());
+  const bool channels_last = !input.is_contiguous() && input.movedim(1, -1).is_contiguous();
+  return run_group_norm(input, groups, weight, bias, eps, activation, channels_last, widens, false);
+}
+
+Tensor converted_sample_norm(const Tensor& input, const MaybeTensor& weight, const MaybeTensor& bias,
+                             double eps, bool channels_last, bool widens) {
+  return run_group_norm(input, 1, weight, bias, eps, Activation::Identity, channels_last, widens, true);
+}
+
+Tensor in_torchs_group_layout(const Tensor& input) {
+  const at::MemoryFormat format = input.suggest_memory_format();
+  const bool is_kept = format != at::MemoryFormat::Contiguous && torch_keeps_channels_last(input);
+  return input.contiguous(is_kept ? format : at::MemoryFormat::Contiguous);
 }
 
 TORCH_LIBRARY_FRAGMENT(paddle_ops, library) {

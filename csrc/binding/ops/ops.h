@@ -58,6 +58,11 @@ TensorTriple layer_norm_grad(const Tensor& grad_output, const Tensor& input, con
                              int64_t begin_norm_axis, Mask output_mask);
 Tensor group_norm(const Tensor& input, int64_t num_groups, const MaybeTensor& weight, const MaybeTensor& bias,
                   double eps, MaybeName activation);
+// Another library's norm over all of each sample, as `converted_norm` is over one axis.
+Tensor converted_sample_norm(const Tensor& input, const MaybeTensor& weight, const MaybeTensor& bias,
+                             double eps, bool channels_last, bool widens);
+// The input, in the layout that torch's group_norm would give its result.
+Tensor in_torchs_group_layout(const Tensor& input);
 
 Tensor linear(const Tensor& input, const Tensor& weight, const MaybeTensor& bias, MaybeName activation);
 Tensor gated_linear(const Tensor& input, const Tensor& gate_weight, const Tensor& up_weight,

@@ -119,6 +119,17 @@ MaybeTensor rms_norm_override(const Tensor& input, c10::SymIntArrayRef shape, co
   return binding::rms_norm(input, shape, weight, eps, {});
 }
 
+MaybeTensor group_norm_override(const Tensor& input, int64_t groups, const MaybeTensor& weight,
+                                const MaybeTensor& bias, double eps, bool) {
+  const auto fits = [&](const MaybeTensor& parameter) {
+    return !present(parameter) || matches(*parameter, input, input.size(1));
+  };
+  if (!suits_kernels(input, weight, bias) || !is_covered(input) || input.dim() < 2 || groups < 1 ||
+      input.size(1) % groups != 0 || input.numel() == groups || !fits(weight) || !fits(bias))
+    return std::nullopt;
+  return binding::group_norm(in_torchs_group_layout(input), groups, weight, bias, eps, {});
+}
+
 MaybeTensor cross_entropy_override(const Tensor& input, const Tensor& target, const MaybeTensor& weight,
                                    int64_t reduction, c10::SymInt ignore_index, double smoothing) {
   if (uint64_t(reduction) >= kReductionNames.size() || !suits_loss_kernels(input, target, weight, smoothing))
@@ -163,6 +174,7 @@ void override_row_operators(torch::Library& library) {
   replace("native_layer_norm_backward", TORCH_FN(layer_norm_backward_override));
   replace("_to_copy", TORCH_FN(cast_override));
   CompositeOverride<rms_norm_override>::install(library, "rms_norm");
+  CompositeOverride<group_norm_override>::install(library, "group_norm");
   CompositeOverride<cross_entropy_override>::install(library, "cross_entropy_loss");
 }
 

@@ -88,6 +88,8 @@ PyMethodDef plain_functions[] = {
     Entry<binding::float32_cross_entropy>::named("float32_cross_entropy"),
     Entry<binding::linear_cross_entropy>::named("linear_cross_entropy"),
     Entry<binding::group_norm>::named("group_norm"),
+    Entry<binding::converted_sample_norm>::named("converted_sample_norm"),
+    Entry<binding::in_torchs_group_layout>::named("in_torchs_group_layout"),
     Entry<binding::layer_norm>::named("layer_norm"),
     Entry<binding::rms_norm>::named("rms_norm"),
     Entry<binding::add_layer_norm>::named("add_layer_norm"),
