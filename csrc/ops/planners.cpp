@@ -115,10 +115,15 @@ PlanSummary plan_linear_cross_entropy(const cross_entropy::Problem& problem, Car
 
 // The plan of the first stage.
 PlanSummary plan_group_norm(const group_norm::Problem& problem, Card card) {
+  if (const auto whole = group_norm::plan_whole_groups(problem, size_of(problem.output_type), card)) {
+    PlanSummary summary = summarise(*whole);
+    summary["strategy"] = "whole_groups";
+    return summary;
+  }
   return group_norm::suits_rows(problem)
              ? summarise(group_norm::plan_rows(problem, size_of(problem.output_type), card))
              : summarise(group_norm::plan_columns(problem, size_of(problem.output_type), ColumnWork::Reduces,
-                                                  card));
+                                                  false, card));
 }
 
 PlanSummary plan_norm(const norm::Problem& problem, bool backward, Card card) {

@@ -264,9 +264,33 @@ def test_a_small_layers_parameter_gradients_take_one_launch(steps, batch, hidden
 
 
 @pytest.mark.gpu
+@floats
+@both_cells
+@pytest.mark.parametrize(("size", "hidden"), [(1, 4), (24, 13), (40, 48), (200, 104), (96, 128)])
+def test_many_rows_of_a_small_layer_take_one_launch_too(size, hidden, reset_after, dtype):
+    tensors = inputs(5, 1009, size, hidden, dtype)
+    check(tensors, reset_after=reset_after, **masks(5, 1009))
+    launched = kernels(outputs_and_gradients, functools.partial(po.gru, reset_after=reset_after), tensors)
+    assert launched.count("tall_products") == (dtype != torch.float64 and card().capability >= 80)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("frozen", range(2, 6))
+def test_a_frozen_parameter_leaves_the_other_gradients_of_many_rows(frozen):
+    tensors = inputs(5, 1009, 24, 40)
+    want, seeds = outputs_and_gradients(po.gru, tensors)
+    fixed = tensors.pop(frozen)
+    got, _ = outputs_and_gradients(
+        lambda *rest: po.gru(*rest[:frozen], fixed, *rest[frozen:]), tensors, seeds
+    )
+    del want[len(seeds) + frozen]
+    assert max(relative_error(each, right.double()) for each, right in zip(got, want, strict=True)) < 1e-6
+
+
+@pytest.mark.gpu
 def test_many_rows_split_the_parameter_gradients():
     def count_gemms(steps, batch):
-        tensors = inputs(steps, batch, 16, 16)
+        tensors = inputs(steps, batch, 16, 16, torch.float64)
         check(tensors)
         return kernels(outputs_and_gradients, po.gru, tensors).count("cublas_gemm")
 

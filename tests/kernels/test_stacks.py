@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import paddle_ops as po
 
 from support.accuracy import outputs_and_gradients, relative_error
-from support.launches import kernels, plan_rank
+from support.launches import card, kernels, plan_rank
 from support.modules import assert_close, results, twins
 from support.paths import over, stack_path
 from support.tensors import randn
@@ -43,6 +43,31 @@ def test_each_cell_and_layout_in_training_and_in_inference(path):
     trained = outputs_and_gradients(path.ours, tensors)[0]
     with torch.no_grad():  # where the layers share their arrays
         torch.testing.assert_close(path.ours(*tensors), tuple(trained[: len(oracle.seeds)]))
+
+
+@pytest.mark.gpu
+@every_layer
+def test_a_stacks_parameter_gradients_share_a_launch(name, tf32):
+    ours, stock = (module.cuda() for module in twins(name, 24, 48, 4))
+    x = randn(300, 16, 24).requires_grad_()
+    assert kernels(results, ours, [x], x).count("tall_products") == (card().capability >= 80)
+    for got, want in zip(*(tree_leaves(results(module, [x], x)) for module in (ours, stock)), strict=True):
+        assert relative_error(got, want.double()) < 2e-3
+
+
+@pytest.mark.gpu
+@every_layer
+@pytest.mark.parametrize("layers", [1, 3])
+@pytest.mark.parametrize("bidirectional", [False, True])
+@pytest.mark.parametrize(("steps", "size", "hidden"), [(2, 5, 7), (2, 3, 8), (2, 8, 6), (3, 601, 777)])
+def test_a_few_steps_in_float64_run_without_padding(name, layers, bidirectional, steps, size, hidden):
+    ours, stock = (
+        each.cuda().double() for each in twins(name, size, hidden, layers, bidirectional=bidirectional)
+    )
+    x = randn(steps, 3, size, dtype=torch.float64).requires_grad_()
+    assert "repack" not in kernels(results, ours, [x], x)
+    for given in (lambda: x, lambda: pack_padded_sequence(x, [steps, steps, 1])):
+        torch.testing.assert_close(*(results(module, [x], given()) for module in (ours, stock)))
 
 
 @pytest.mark.gpu

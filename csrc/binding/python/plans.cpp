@@ -123,9 +123,10 @@ void bind_plans(py::module_ plans) {
     return binding::planners().linear_cross_entropy({rows, classes, 1, to_dtype(dtype)}, card);
   });
   plans.def("group_norm", [](Card card, int64_t batch, int64_t channels, int64_t pixels, bool channels_last,
-                             at::ScalarType dtype) {
+                             at::ScalarType dtype, int64_t groups) {
     return binding::planners().group_norm(
-        {batch, channels, pixels, channels, channels_last, {}, {}, {}, to_dtype(dtype)}, card);
+        {batch, channels, pixels, channels / groups, channels_last, {}, to_dtype(dtype), {}, to_dtype(dtype)},
+        card);
   });
   plans.def("layer_norm", plan_norm, "card"_a, "outer"_a, "length"_a, "dtype"_a, "backward"_a, "inner"_a = 1,
             "has_residual"_a = false);

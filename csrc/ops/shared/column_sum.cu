@@ -58,6 +58,8 @@ void sum_columns_into(Context& context, const void* matrix, int64_t rows, int64_
 
 void fold(Context& context, DType dtype, std::span<const FoldJob> jobs) {
   constexpr int kRowsPerThread = 8, kMinAcross = 16;
+  for (; jobs.size() > kMaxFoldJobs; jobs = jobs.subspan(kMaxFoldJobs))
+    fold(context, dtype, jobs.first(kMaxFoldJobs));
   int64_t most_rows = 1;
   for (const FoldJob& job : jobs) most_rows = std::max(most_rows, job.partials.count);
   const int64_t down = next_power_of_two(ceil_div(most_rows, kRowsPerThread));

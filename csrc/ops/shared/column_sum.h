@@ -24,7 +24,7 @@ struct FoldJob {
 
 constexpr int kMaxFoldJobs = 16;
 
-// Runs up to kMaxFoldJobs jobs in one launch. Results have type `dtype`.
+// Takes a launch for each kMaxFoldJobs jobs. Results have type `dtype`.
 void fold(Context& context, DType dtype, std::span<const FoldJob> jobs);
 
 struct ColumnSumPlan {

@@ -1,9 +1,11 @@
 // Neighbouring threads take neighbouring square tiles of one product, and a few threads share each tile's
 // rows. They add up across one barrier, in a fixed order. Operands that are not whole packs make a tile one
 // sum.
+#include <vector>
+
 #include "device/pack.cuh"
 #include "device/ptx.cuh"
-#include "ops/shared/small_products.h"
+#include "ops/shared/row_products.h"
 #include "runtime/job_table.cuh"
 #include "runtime/launch.cuh"
 
@@ -13,7 +15,16 @@ namespace {
 constexpr int kThreads = 512, kInFlight = 8;
 constexpr int widest_side(int element_size) { return element_size < 8 ? 4 : 2; }
 
-using Products = JobTable<SmallProduct, kMaxSmallProducts>;
+// A right operand that makes the product a sum of a's columns.
+constexpr MatrixView column_of_ones(int64_t rows) { return {nullptr, rows, 1, 0}; }
+constexpr bool is_ones(const MatrixView& matrix) { return matrix.stride == 0; }
+
+struct SmallProduct {
+  MatrixView a, b;
+  void* result;
+};
+
+using Products = JobTable<SmallProduct, 2 * kMaxSmallProducts>;
 
 // A block takes `across` tiles, a power of two. Its other threads take other rows.
 template <class T, int kSide>
@@ -92,7 +103,12 @@ int tiles_per_block(int64_t rows, int64_t tiles, int side, const DeviceLimits& d
 
 }  // namespace
 
-bool try_small_products(Context& context, DType dtype, std::span<const SmallProduct> products) {
+bool try_small_products(Context& context, DType dtype, std::span<const RowProduct> given) {
+  std::vector<SmallProduct> products;
+  for (const auto& [a, b, result, column_sums] : given) {
+    if (result) products.push_back({a, b, result});
+    if (column_sums) products.push_back({a, column_of_ones(a.rows), column_sums});
+  }
   if (products.empty()) return true;
   const int side = side_for(dtype, products);
   const int64_t rows = products[0].a.rows;

@@ -1,5 +1,5 @@
 // The part of a layer that is sequential in time. H is a multiple of size_multiple here, but for a single
-// step.
+// step and where a layer `skips_padding`.
 #pragma once
 
 #include "ops/rnn/common/plan.h"

@@ -1,10 +1,11 @@
 // The gradients of a layer's input and parameters, from those of its gates.
 #include <vector>
 
+#include "ops/fc/kernels.h"
 #include "ops/rnn/layers/layer.h"
 #include "ops/shared/column_sum.h"
 #include "ops/shared/repack.h"
-#include "ops/shared/small_products.h"
+#include "ops/shared/row_products.h"
 #include "ops/shared/transpose.h"
 #include "runtime/gemm.h"
 
@@ -98,14 +99,8 @@ void reduce_rows(Context& context, const Layer& layer, MatrixView a, MatrixView 
   folds.push_back({{partials, parts, size}, size, result});
 }
 
-// A weight's gradient is a^T @ b, and its bias's the sums of a's columns. Either may be unwanted.
-struct Gradient {
-  MatrixView a, b;
-  void *result, *column_sums;
-};
-
-// Those of all parameters, some of them in parts. Those of one right operand come together.
-std::vector<Gradient> list_gradients(const BackwardRecurrence& params) {
+// The gradients of all parameters, some of them in parts. Those of one right operand come together.
+std::vector<RowProduct> list_gradients(const BackwardRecurrence& params) {
   const Layer& layer = params.layer;
   const int64_t hidden = layer.hidden;
   const CellShape cell = layer.cell_shape;
@@ -113,8 +108,8 @@ std::vector<Gradient> list_gradients(const BackwardRecurrence& params) {
   const int joint = cell.joint_gates, others = cell.gates - joint,
             first_other = cell.recurrent_gradient(joint);
   constexpr int kParts = 4;  // one for the input, two for the state, and the cell's own
-  static_assert(2 * kMaxDirections * kParts <= kMaxSmallProducts);
-  std::vector<Gradient> gradients;
+  static_assert(kMaxDirections * kParts <= kMaxSmallProducts && kMaxStackLayers * kParts <= kMaxTallProducts);
+  std::vector<RowProduct> gradients;
   for (int d = 0; d < layer.directions; ++d) {
     const auto slots = [&](int first, int count) {
       return blocks_of(layer, params.grad_gates, cell.slots, d, first, count);
@@ -138,21 +133,13 @@ std::vector<Gradient> list_gradients(const BackwardRecurrence& params) {
   return gradients;
 }
 
-bool try_one_launch(Context& context, DType dtype, const std::vector<Gradient>& gradients) {
-  std::vector<SmallProduct> each;
-  for (const auto& [a, b, result, column_sums] : gradients) {
-    if (result) each.push_back({a, b, result});
-    if (column_sums) each.push_back({a, column_of_ones(a.rows), column_sums});
-  }
-  return try_small_products(context, dtype, each);
-}
-
-void run_gemms(Context& context, const BackwardRecurrence& params, const std::vector<Gradient>& gradients) {
+void run_gemms(Context& context, const BackwardRecurrence& params, const std::vector<RowProduct>& gradients) {
   const Layer& layer = params.layer;
   // The sums of all columns, with this many for each direction. Each bias folds those that its `a` covers.
   const int64_t row_width = layer.cell_shape.slots * layer.hidden;
   const int64_t sums_width = params.bias_sums ? layer.cell_shape.sums() * layer.hidden : row_width;
   PartialRows all_sums{params.bias_sums, params.bias_rows, layer.directions * sums_width};
+  const ScratchScope scope(context);
   std::vector<FoldJob> folds;
   RowOperands operands(context, layer);
   for (const auto& [a, b, result, column_sums] : gradients) {
@@ -167,6 +154,15 @@ void run_gemms(Context& context, const BackwardRecurrence& params, const std::ve
     folds.push_back({own, a.columns, column_sums});
   }
   fold(context, layer.dtype, folds);
+}
+
+// For a narrow input cuBLAS's tiles are mostly padding, and fc may have a faster kernel.
+bool try_few_columns(Context& context, const Layer& layer, const MatrixView& grads, void* grad_input) {
+  const fc::Problem problem{grads, weight_ih_of(layer, 0), layer.dtype, Activation::Identity,
+                            layer.allow_tf32};
+  const fc::Plan plan = fc::plan_forward(problem, context.device, 0);
+  if (plan.strategy != fc::Strategy::FewColumns) return false;
+  return fc::run_skinny(context, {.problem = problem, .output = grad_input}, plan), true;
 }
 
 }  // namespace
@@ -186,10 +182,19 @@ void provide_bias_sums(Context& context, BackwardRecurrence& params, const Plan&
   if (count > 0) params.bias_sums = static_cast<float*>(context.scratch(count * sizeof(float)));
 }
 
-void form_parameter_gradients(Context& context, const BackwardRecurrence& params) {
-  const Layer& layer = params.layer;
-  const std::vector<Gradient> gradients = list_gradients(params);
-  if (!try_one_launch(context, layer.dtype, gradients)) run_gemms(context, params, gradients);
+void form_parameter_gradients(Context& context, std::span<const BackwardRecurrence> layers) {
+  const Layer& first = layers[0].layer;
+  std::vector<RowProduct> tall;
+  for (const BackwardRecurrence& params : layers) {
+    const std::vector<RowProduct> gradients = list_gradients(params);
+    if (try_small_products(context, first.dtype, gradients)) continue;
+    if (suits_tall_products(context.device, first.dtype, gradients)) {
+      tall.insert(tall.end(), gradients.begin(), gradients.end());
+    } else {
+      run_gemms(context, params, gradients);
+    }
+  }
+  run_tall_products(context, first.dtype, first.allow_tf32, tall);
 }
 
 void form_input_gradient(Context& context, const BackwardRecurrence& params) {
@@ -203,9 +208,10 @@ void form_input_gradient(Context& context, const BackwardRecurrence& params) {
     return repacker.run();
   }
   for (int d = 0; d < layer.directions; ++d) {
+    const MatrixView grads = blocks_of(layer, params.grad_gates, cell.slots, d, 0, cell.gates);
+    if (d == 0 && try_few_columns(context, layer, grads, params.grad_input)) continue;
     const ScratchScope scope(context);
-    const MatrixView weight = as_right_operand(context, layer, weight_ih_of(layer, d));
-    multiply(context, blocks_of(layer, params.grad_gates, cell.slots, d, 0, cell.gates), weight,
+    multiply(context, grads, as_right_operand(context, layer, weight_ih_of(layer, d)),
              {params.grad_input, rows, layer.input_size, layer.input_size},
              {.dtype = layer.dtype, .allow_tf32 = layer.allow_tf32, .accumulate = d > 0});
   }

@@ -91,7 +91,7 @@ void backward_layer(Context& context, const BackwardParams& params) {
     if (!run_recurrence(context, recurrence, plan)) recurrence.bias_sums = nullptr;
   }
   if (params.grad_input) form_input_gradient(context, recurrence);
-  form_parameter_gradients(context, recurrence);
+  form_parameter_gradients(context, {&recurrence, 1});
 }
 
 }  // namespace paddle_ops::rnn

@@ -24,7 +24,7 @@ BackwardRecurrence begin_backward(Context& context, const BackwardParams& params
 void provide_bias_sums(Context& context, BackwardRecurrence& params, const Plan& plan);
 // These two come after the recurrence.
 void form_input_gradient(Context& context, const BackwardRecurrence& params);
-void form_parameter_gradients(Context& context, const BackwardRecurrence& params);
+void form_parameter_gradients(Context& context, std::span<const BackwardRecurrence> layers);
 
 // Some of the H-wide blocks in one direction of a [rows, D, blocks, H] array.
 MatrixView blocks_of(const Layer& layer, const void* data, int blocks, int direction, int first, int count);

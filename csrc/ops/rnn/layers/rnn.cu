@@ -146,22 +146,30 @@ void forward(Context& context, const ForwardParams& given, const Stack& stack) {
     return run_tiled_step(context, params, kernel == StepKernel::LargeTiles);
   }
 
+  const auto run = [&](const Stack& own) {
+    stack.layers == 1 ? forward_layer(context, params) : forward_stack(context, params, own);
+  };
+  if (!stack.kept && skips_padding(layer)) return run(stack);
   Padding padding(context, layer, stack.layers, false);
   params = {padding.of(layer), padding.of_output(params.output), padding.of(params.final_states),
             params.gates};
   const Stack padded = padding.of(stack);
   padding.pad();
-  stack.layers == 1 ? forward_layer(context, params) : forward_stack(context, params, padded);
+  run(padded);
   padding.crop();
 }
 
 void backward(Context& context, const BackwardParams& given, const Stack& stack) {
-  if (stack.layers == 1 && skips_padding_backward(given.layer, context.device)) {
+  const auto run = [&](const BackwardParams& params, const Stack& own) {
+    stack.layers == 1 ? backward_layer(context, params) : backward_stack(context, params, own);
+  };
+  if ((stack.layers == 1 && skips_padding_backward(given.layer, context.device)) ||
+      (!stack.kept && skips_padding(given.layer))) {
     BackwardParams params = given;
     params.layer.sequences = with_tables(context, given.layer.sequences);
-    // The saved gates are padded, so their gradients would not lie over them.
+    // Otherwise the gradients would not lie over the saved gates, or would not start on a pack.
     params.may_overwrite_gates &= given.layer.hidden % size_multiple(given.layer.dtype) == 0;
-    return backward_layer(context, params);
+    return run(params, stack);
   }
   Padding padding(context, given.layer, stack.layers, true);
   BackwardParams params{padding.of(given.layer),
@@ -178,7 +186,7 @@ void backward(Context& context, const BackwardParams& given, const Stack& stack)
   params.layer.sequences = with_tables(context, given.layer.sequences);
   const Stack padded = padding.of(stack);
   padding.pad();
-  stack.layers == 1 ? backward_layer(context, params) : backward_stack(context, params, padded);
+  run(params, padded);
   padding.crop();
 }
 

@@ -282,11 +282,8 @@ void backward_stack(Context& context, const BackwardParams& params, const Stack&
                    });
   }
   if (params.grad_input) form_input_gradient(context, from_top.back());
-  for (int index = top; index >= 0; --index) {
-    const ScratchScope scope(context);
-    redo_dropout(index, from_top[top - index].layer);
-    form_parameter_gradients(context, from_top[top - index]);
-  }
+  for (int index = top; index >= 0; --index) redo_dropout(index, from_top[top - index].layer);
+  form_parameter_gradients(context, from_top);
 }
 
 }  // namespace paddle_ops::rnn

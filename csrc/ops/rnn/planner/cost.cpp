@@ -170,7 +170,8 @@ class Estimator {
   // What a mover reads from shared memory for a step and 32 units. An exact product takes three times as
   // long.
   float projection_loads(const MmaShape& shape) const {
-    const bool is_exact = plan_.mma.projects_exactly && shape.kernel.split == Split::Both;
+    const bool is_exact = plan_.mma.projects_exactly && shape.kernel.split == Split::Both &&
+                          (plan_.layers == 1 || !problem_.allow_tf32);
     return float(plan_.mma.ring_columns) / kFragmentSide * plan_.mma.source_bytes / kProjectedBytes *
            (shape.sums() + 2) * (is_exact ? 3 : 1);
   }

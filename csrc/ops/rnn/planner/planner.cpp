@@ -22,7 +22,7 @@ class Planner {
 
   std::vector<Plan> list() && {
     const bool is_persistent =
-        device_.capability >= kPersistentCapability &&
+        device_.capability >= kPersistentCapability && problem_.hidden % size_multiple(problem_.dtype) == 0 &&
         problem_.rows * problem_.directions < 1 << 30;  // its kernels count rows in 32 bits
     if (problem_.layers > 1) {
       if (is_persistent) add_mma();

@@ -24,7 +24,7 @@ struct Problem {
   bool backward;
   int steps;
   int64_t batch, rows;
-  int hidden;  // a multiple of size_multiple(dtype)
+  int hidden;  // only the stepwise strategy takes one that is not whole packs
   int directions;
   int64_t input_size = 0;  // 0 unless the recurrence may project the input itself
   bool steps_together = true;

@@ -43,6 +43,15 @@ std::optional<StepKernel> plan_single_step(const Layer& layer, const DeviceLimit
   return wants_gemms ? std::nullopt : std::optional(plan.kernel);
 }
 
+bool skips_padding(const Layer& layer) {
+  // In float64 the stepwise strategy takes any size. Each step past two costs it as much more than a
+  // persistent one as a copy of this many weights takes.
+  constexpr int64_t kWeightsPerStep = 1 << 20;
+  const int64_t weights = int64_t(layer.cell_shape.gates) * layer.hidden * (layer.hidden + layer.input_size);
+  return layer.dtype == DType::Float64 && layer.sequences.steps > 1 &&
+         weights >= (layer.sequences.steps - 2) * kWeightsPerStep;
+}
+
 bool skips_padding_backward(const Layer& layer, const DeviceLimits& device) {
   // One step cannot repay copies of the weights, unless many sequences meet them on tensor cores.
   const int fewest_padded_sequences = size_of(layer.dtype) == 2 ? 32 : 256;

@@ -42,6 +42,9 @@ std::vector<StepPlan> list_plans(const Layer& layer, const DeviceLimits& device)
 // The fastest, or the one of this rank. Nothing means the kernels for many steps, which rank last.
 std::optional<StepKernel> plan_single_step(const Layer& layer, const DeviceLimits& device, int rank);
 
+// Whether both passes of a layer of several steps run on its own sizes. So do its saved gates.
+bool skips_padding(const Layer& layer);
+
 // Whether the backward pass of a layer runs stepwise on its own sizes, without padding.
 bool skips_padding_backward(const Layer& layer, const DeviceLimits& device);
 

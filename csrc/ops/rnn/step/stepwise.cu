@@ -153,8 +153,9 @@ __global__ void __launch_bounds__(kThreads)
   const auto in_row = [&](int index, int blocks) {
     return row_offset(layer, own.sequence_rows.row(index), job.direction, blocks, own.unit);
   };
-  // The saved gates are padded even where the layer is not.
-  const Gates saved_gates{round_up(layer.hidden, size_multiple(sizeof(T))), Cell::swaps_gates(layer.cell)};
+  // A single step's saved gates are padded even where the layer is not.
+  const Gates saved_gates{round_up(layer.hidden, layer.sequences.steps == 1 ? size_multiple(sizeof(T)) : 1),
+                          Cell::swaps_gates(layer.cell)};
   const T* saved_row = static_cast<const T*>(params.gates) + own.unit +
                        (own.sequence_rows.row(job.index) * layer.directions + job.direction) * kShape.slots *
                            saved_gates.hidden;

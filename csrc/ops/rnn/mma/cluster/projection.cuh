@@ -54,7 +54,8 @@ class Projection {
   __device__ Projection(const Team<kShape>& team, int size)
       : size_(size),
         bytes_(round_up(size * int(sizeof(T)), kProjectedBytes)),
-        is_exact_(kIsFloat && kShape.kernel.split == Split::Both && team.plan.mma.projects_exactly),
+        is_exact_(kIsFloat && kShape.kernel.split == Split::Both && team.plan.mma.projects_exactly &&
+                  (team.stage == 0 || !team.params.layer.allow_tf32)),
         is_whole_(kShape.backward || team.params.layer.input_padding == 0),
         sources_{PinnedShared(dynamic_shared() + kShape.sources_at(team.plan.mma)),
                  padded_source_stride(bytes_), bytes_},

@@ -46,7 +46,8 @@ struct MmaPlan {
   int ring_columns;  // a power of two
   int chunk_rows;    // a multiple of kFragmentSide
   int source_bytes;  // room for a row that the movers project, or 0
-  bool projects_input, projects_exactly;
+  bool projects_input;
+  bool projects_exactly;  // where TF32 is allowed, only a stack's first layer does
 
   constexpr int chunk_steps() const { return chunk_rows / ring_columns; }
 };
