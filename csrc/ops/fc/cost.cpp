@@ -70,8 +70,13 @@ class Estimator {
     // While memory fills and drains, a block waits.
     const float exposed = std::min(reading * cost_("skinny.exposed_share", 0.6, "x memory time"),
                                    cost_("skinny.exposed", 1.57, "us"));
+    // A last wave of few blocks cannot keep memory busy.
+    const float last_wave = std::fmod(plan.shape.grid / (2.f * device_.sm_count), 1);
+    const float tail = per_sm > 2 && last_wave > 0
+                           ? cost_("skinny.tail", 0.6, "x a lone block") * block * (1 - last_wave)
+                           : 0;
     return cost_("skinny.latency", 0.55, "us") + (plan.splits > 1) * cost_("skinny.split", 0.4, "us") +
-           overlapped(reading, block * blocks) + exposed + scattering;
+           overlapped(reading + tail, block * blocks) + exposed + scattering;
   }
 
   float split_tiles(const Plan& plan) const {

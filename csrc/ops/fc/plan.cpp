@@ -15,6 +15,9 @@ constexpr int kMostPrefetchedBytesPerSm = 64 << 10;
 constexpr int kFewestStages = 4;
 // Near ties go to our kernels, whose times scatter less about their estimates.
 constexpr float kGemmHandicap = 1.03;
+// But a large product with nothing to fuse goes to cuBLAS, which is 3% faster at the card's power limit.
+constexpr float kPlainGemmAdvantage = 0.9;
+constexpr int64_t kFewestPlainSize = 1024;
 // The most steps that one warp adds up in float32. A chain of 1,250 steps rounds more than twice as much as
 // cuBLAS does for one row.
 constexpr int kMostFloatSteps = 512;
@@ -57,7 +60,10 @@ class Planner {
         plan.strategy == Strategy::FewColumns || (plan.strategy == Strategy::Dots && problem_.rows() > 1);
     plan.prefetches = !streams_input && weight_bytes <= kMostPrefetchedBytesPerSm * device_.sm_count;
     plan.microseconds = estimate_microseconds(plan, problem_, device_);
-    if (plan.strategy == Strategy::Gemm) plan.microseconds *= kGemmHandicap;
+    const bool is_plain =
+        problem_.activation == Activation::Identity &&
+        std::min({problem_.rows(), problem_.depth(), problem_.columns()}) >= kFewestPlainSize;
+    if (plan.strategy == Strategy::Gemm) plan.microseconds *= is_plain ? kPlainGemmAdvantage : kGemmHandicap;
     plans_.push_back(plan);
   }
 
