@@ -30,4 +30,9 @@ def case(shape: tuple[int, ...], dtype: torch.dtype) -> Case:
     )
 
 
-CASES = [case((64, 96, 56, 56), bfloat16), case((8, 256, 64, 64), float32), case((16, 512, 1500), float16)]
+CASES = [
+    case((64, 96, 56, 56), bfloat16),
+    case((8, 256, 64, 64), float32),
+    case((16, 512, 1500), float16),
+    case((24, 192, 45, 45), float32),
+]

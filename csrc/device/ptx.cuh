@@ -107,6 +107,32 @@ __device__ void store_if(bool condition, void* global, const Value& value) {
 #undef PADDLE_OPS_STORE_IF
 }
 
+// Likewise a load, which otherwise leaves `value` as it is. Under an `if`, the compiler would derive the
+// whole address anew for each load.
+template <class Value>
+__device__ void load_if(bool condition, const void* global, Value& value) {
+#define PADDLE_OPS_LOAD_IF(flag, load, ...)                                           \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, " flag ", 0; @p ld.global." load "; }" \
+               : __VA_ARGS__                                                          \
+               : "r"(int(condition)), "l"(global))
+  static_assert(sizeof(Value) == 2 || sizeof(Value) == 4 || sizeof(Value) == 8 || sizeof(Value) == 16);
+  auto& words = value.words;
+  if constexpr (sizeof(Value) == 2) {
+    PADDLE_OPS_LOAD_IF("%1", "b16 %0, [%2]", "+h"(words[0]));
+  } else if constexpr (sizeof(Value) == 4) {
+    PADDLE_OPS_LOAD_IF("%1", "b32 %0, [%2]", "+r"(words[0]));
+  } else if constexpr (sizeof(words[0]) == 8) {
+    static_assert(sizeof(Value) == 8);
+    PADDLE_OPS_LOAD_IF("%1", "b64 %0, [%2]", "+l"(words[0]));
+  } else if constexpr (sizeof(Value) == 8) {
+    PADDLE_OPS_LOAD_IF("%2", "v2.b32 {%0, %1}, [%3]", "+r"(words[0]), "+r"(words[1]));
+  } else {
+    PADDLE_OPS_LOAD_IF("%4", "v4.b32 {%0, %1, %2, %3}, [%5]", "+r"(words[0]), "+r"(words[1]), "+r"(words[2]),
+                       "+r"(words[3]));
+  }
+#undef PADDLE_OPS_LOAD_IF
+}
+
 // ---- Copies from global to shared memory that hold no register while in flight.
 
 // Before 8.0 a copy is a load and a store that waits for it. A ring there calls `prefetch_to_l2` on a later

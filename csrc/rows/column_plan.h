@@ -39,7 +39,8 @@ struct ColumnPlan {
   Divisor by_across, by_slices, by_inner;
 };
 
+// `blocks_per_sm` counts blocks of kColumnThreads.
 ColumnPlan plan_columns(const ColumnShape& tensor, int element_bytes, ColumnWork work,
-                        const DeviceLimits& device);
+                        const DeviceLimits& device, int blocks_per_sm = 4);
 
 }  // namespace paddle_ops

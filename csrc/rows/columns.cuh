@@ -41,7 +41,8 @@ class ColumnSlice {
     x = threadIdx.x - y * plan.across, index = blockIdx.x - tile * plan.slices;
     column = (int64_t(tile) * plan.across + x) * kWidth;
     const int64_t outer = tensor.columns() <= INT_MAX ? plan.by_inner.divide(column) : column / tensor.inner;
-    top_ = column + outer * (tensor.length - 1) * tensor.inner;
+    position_ = index * plan.slice_length + y;
+    offset_ = column + (outer * (tensor.length - 1) + position_) * tensor.inner;
     length_ = min(tensor.length - index * plan.slice_length, plan.slice_length);
     move_to(0);
   }
@@ -61,12 +62,12 @@ class ColumnSlice {
 
   __device__ bool exists() const { return column < plan.tensor.columns(); }
   __device__ bool leads_columns() const { return exists() && index == 0 && y == 0; }
-  __device__ int64_t first_position() const { return index * plan.slice_length + (chunk_start_ + y); }
+  __device__ int64_t first_position() const { return position_; }
   __device__ int distance(int step) const { return step * plan.along; }  // from that
   __device__ bool owns(int step) const { return distance(step) < owned_; }
   __device__ bool holds(int step) const { return distance(step) < held_; }
 
-  // What the thread does not hold becomes `fill`.
+  // What the thread does not hold becomes `fill`. On the way down, this also asks L2 for the next chunk.
   template <class T>
   __device__ Steps<T> load(const void* tensor, Accumulator<T> fill) const {
     Steps<T> steps;
@@ -78,7 +79,7 @@ class ColumnSlice {
   template <class T>
   __device__ Pack<T, kWidth> load(const void* tensor, int step, Accumulator<T> fill) const {
     auto pack = Pack<T, kWidth>::filled(narrow<T>(fill));
-    if (holds(step)) pack = load_pack<kWidth>(at(static_cast<const T*>(tensor), step));
+    load_if(holds(step), at(static_cast<const T*>(tensor), step), pack);
     return pack;
   }
 
@@ -95,7 +96,7 @@ class ColumnSlice {
   template <class T>
   __device__ Pack<T, 1> load_position(const void* vector, int step, Accumulator<T> if_absent) const {
     auto entry = Pack<T, 1>::filled(narrow<T>(if_absent));
-    if (vector && owns(step)) entry = load_pack<1>(at_position(static_cast<const T*>(vector), step));
+    load_if(vector && owns(step), at_position(static_cast<const T*>(vector), step), entry);
     return entry;
   }
 
@@ -107,20 +108,24 @@ class ColumnSlice {
   // The element at any position of one of the thread's columns.
   template <class T>
   __device__ T element(const void* tensor, int64_t position, int e) const {
-    return static_cast<const T*>(tensor)[top_ + position * plan.tensor.inner + e];
+    return static_cast<const T*>(tensor)[offset_ + (position - position_) * plan.tensor.inner + e];
   }
 
  private:
   __device__ int chunk_length() const { return plan.along * kDepth; }
 
   __device__ void move_to(int chunk_start) {
+    position_ += chunk_start - chunk_start_, offset_ += (chunk_start - chunk_start_) * plan.tensor.inner;
     chunk_start_ = chunk_start;
     owned_ = length_ - chunk_start - y, held_ = exists() ? owned_ : 0;
   }
 
   template <class T>
   __device__ T* at(T* tensor, int step) const {
-    return opaque(tensor + top_ + first_position() * plan.tensor.inner) + step * plan.step_stride;
+    tensor = opaque(tensor + offset_);
+#pragma unroll
+    for (int i = 0; i < step; ++i) tensor = opaque(tensor + plan.step_stride);
+    return tensor;
   }
 
   // Or the compiler would derive each step's address from the start, in twenty instructions.
@@ -131,9 +136,9 @@ class ColumnSlice {
     return global;
   }
 
-  int64_t top_;               // the offset of the column's first element
-  int length_, chunk_start_;  // within the block's slice
-  int owned_, held_;          // the positions from the thread's first to the slice's end
+  int64_t position_, offset_;  // of the thread's first element of the chunk: on the axis, and in the tensor
+  int length_, chunk_start_ = 0;  // within the block's slice
+  int owned_, held_;  // the positions from the thread's first to the slice's end
 };
 
 // One column of a chunk.
@@ -186,7 +191,12 @@ constexpr int registers_by_size(int of_two_bytes, int of_four_bytes) {
 
 // Many steps of single elements need more, for their addresses.
 template <class Pass, class Slice>
-constexpr int kColumnRegisters = Slice::kDepth == column_depth(1) ? 128 : Pass::kRegisters;
+constexpr int kColumnRegisters = [] {
+  if constexpr (requires { Pass::kDeepRegisters; }) {
+    if (Slice::kDepth == column_depth(1)) return Pass::kDeepRegisters;
+  }
+  return Slice::kDepth == column_depth(1) ? 128 : Pass::kRegisters;
+}();
 
 enum class ColumnLaunch { Only, First, Second };
 

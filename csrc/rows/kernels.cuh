@@ -66,7 +66,8 @@ void run_row_pass(Context& context, const RowKernelNames& names, const RowPlan& 
       const auto kernel = rows<Pass, RowSlice<kWidth, kMostPacks, kRagged>, true>;
       return launch_rows(context, names, kernel, plan, params, kernel);
     }
-    with_constant<2, 3, 4, kMostPacks>(plan.packs, [&]<int kPacks>() {
+    constexpr bool kStaysPacked = !kRagged && requires { requires Pass::kStaysPacked; };
+    with_constant<2, 3, 4, kStaysPacked ? kOddPacks : 4, kMostPacks>(plan.packs, [&]<int kPacks>() {
       launch_rows(context, names, rows<Pass, RowSlice<kWidth, kPacks, kRagged>, false>, plan, params);
     });
   };

@@ -264,12 +264,16 @@ RowPlan plan_rows(const RowShape& matrix, const RowLoad& load, const DeviceLimit
 
   const bool few = has_few_packs(matrix, device);
   if (few && slices_at(2, kBlockThreads) == 1) return with(2, kBlockThreads);
-  if (!few && slices_at(4, kBlockThreads) == 1) {
-    return with(tightest_packs(row_packs, 2, 4, 1, std::max(kMinLanes, min_lanes(matrix))), kMaxRowThreads);
+  // The fewer threads a row takes, the more rows an SM has in flight: at 3,584 that is worth 25%.
+  if (!few && slices_at(4, kMaxLoneBlockThreads) == 1) {
+    const auto lanes_at = [&](int packs) {
+      return std::max<int>({int(lanes_for(row_packs, packs)), kMinLanes, min_lanes(matrix)});
+    };
+    const bool takes_odd = load.stays_packed && !matrix.is_ragged() &&
+                           kMaxRowThreads / lanes_at(kOddPacks) > kMaxRowThreads / lanes_at(4);
+    return with(std::max<int>(2, ceil_div(row_packs, lanes_at(takes_odd ? kOddPacks : 4))), kMaxRowThreads);
   }
-  for (int packs : {4, most_packs}) {
-    if (!few && slices_at(packs, kMaxLoneBlockThreads) == 1) return with(packs, kMaxLoneBlockThreads);
-  }
+  if (!few && slices_at(most_packs, kMaxLoneBlockThreads) == 1) return with(most_packs, kMaxLoneBlockThreads);
 
   for (int threads = few ? kBlockThreads : kMinBlockThreads; threads <= kMaxRowThreads; threads *= 2) {
     for (int packs = few ? 2 : most_packs; packs <= most_packs; packs *= 2) {
@@ -302,6 +306,15 @@ StreamPlan plan_streams(RowShape matrix, const DeviceLimits& device) {
   const int splits =
       slices <= kMostSlicesInTurn ? 1 : std::clamp<int64_t>(std::min(room, slices), 1, plan.lanes);
   return {plan, splits, Divisor(splits)};
+}
+
+RowPlan plan_row_groups(const RowShape& matrix, int64_t group_rows, int threads, const DeviceLimits& device) {
+  const int most_lanes = std::max<int64_t>(1, threads / kWarpSize / group_rows) * kWarpSize;
+  RowPlan plan =
+      lay_out(matrix, kStreamPacks, ceil_div(packs_per_row(matrix), kStreamPacks * most_lanes), 1, device);
+  plan.rows_per_block = round_up(balanced(group_rows, threads / plan.lanes), ceil_div(kWarpSize, plan.lanes));
+  plan.shape = {.grid = matrix.rows / group_rows, .block = plan.rows_per_block * plan.lanes};
+  return plan;
 }
 
 RowPlan plan_persistent_rows(const RowShape& matrix, const RowLoad& load, const DeviceLimits& device) {

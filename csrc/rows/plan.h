@@ -54,16 +54,19 @@ struct RowPlan {
 
 // What one pass of an op needs for an element.
 struct RowLoad {
-  int values_per_pack;     // that a thread keeps in registers
-  int element_bytes;       // one element of each of its tensors, together
-  int row_bytes = 0;       // the statistics that a tile holds for a row
-  int staged_tensors = 0;  // how many tensors a persistent team reads
+  int values_per_pack;        // that a thread keeps in registers
+  int element_bytes;          // one element of each of its tensors, together
+  int row_bytes = 0;          // the statistics that a tile holds for a row
+  int staged_tensors = 0;     // how many tensors a persistent team reads
+  bool stays_packed = false;  // a thread holds two 16-bit values to a register, and so has room for kOddPacks
 };
 
 // A thread keeps at most 32 values, so that it needs 64 registers and an SM holds 1,024 threads. With 64
 // values in half as many threads, 16-bit rows were 10 to 25% slower.
 constexpr int kMaxRowThreads = 1024;
 constexpr int max_row_packs(int values_per_pack) { return std::min(8, 32 / values_per_pack); }
+// Widths such as 1,152 and 1,280 leave over a third of four packs empty, and then take 15% longer.
+constexpr int kOddPacks = 5;
 
 constexpr int kTileThreads = 128;
 constexpr int kTileValueStep = 4, kMaxTileValues = 12;  // the values that a thread holds
@@ -84,6 +87,9 @@ struct StreamPlan {
 constexpr int kStreamThreads = 256, kStreamPacks = 4;
 
 StreamPlan plan_streams(RowShape matrix, const DeviceLimits& device);
+
+// A block for each run of `group_rows` rows of whole packs. Its teams take their rows' slices in turn.
+RowPlan plan_row_groups(const RowShape& matrix, int64_t group_rows, int threads, const DeviceLimits& device);
 
 // A thread of a persistent team keeps two sums and two values for each of its columns. Each of a few stages
 // of shared memory has its packs and edges of two or three tensors, and the statistics.

@@ -222,7 +222,7 @@ def test_override_and_autocast(context, layout):
     with context():
         want, converted = stock(x), ours(x)
         with po.override():
-            assert "group_norm_write" in kernels(stock, x)
+            assert kernels(stock, x)[-1].startswith("group_norm")
             overridden = stock(x)
             with pytest.raises(RuntimeError, match="divisible by num_groups"):
                 functional.group_norm(x, 4)

@@ -49,9 +49,10 @@ def test_accuracy(shape, groups, channels_last, dtype, computing_device):
 
 @layouts
 @pytest.mark.parametrize("activation", references.ACTIVATIONS)
+@pytest.mark.parametrize("width", [5, 8], ids=["ragged", "whole_groups"])
 @pytest.mark.parametrize("has", [(True, True), (True, False), (False, True), (False, False)], ids=str)
-def test_each_activation_with_each_parameter(has, activation, channels_last, computing_device):
-    x = images(3, 8, 9, 5, channels_last=channels_last, device=computing_device)
+def test_each_activation_with_each_parameter(has, width, activation, channels_last, computing_device):
+    x = images(3, 8, 9, width, channels_last=channels_last, device=computing_device)
     parameters = [randn(8, device=computing_device) if is_given else None for is_given in has]
     assert_accurate(*both(2, activation=activation), [x, *parameters], units=4)
 
@@ -118,7 +119,7 @@ def test_the_result_and_the_gradient_keep_the_layout(shape, channels_last, compu
 @layouts
 def test_neither_layout_is_copied(channels_last):
     x, weight = images(2, 32, 12, 12, channels_last=channels_last), randn(32)
-    stages = ["planes", "groups", "write"]
+    stages = ["planes", "groups", "write"] if channels_last else ["whole"]
     assert kernels(outputs_and_gradients, lambda x, weight: po.group_norm(x, 8, weight), [x, weight]) == [
         *(f"group_norm_{stage}" for stage in stages),
         *(f"group_norm_grad_{stage}" for stage in stages),

@@ -73,7 +73,8 @@ def test_static_shared_memory_is_within_what_the_plans_leave(every_launch, plann
         ),
         (
             "group_norm",
-            "stream_warp stream_block stream_walks stream_split columns_block columns_cluster columns_twice",
+            "whole_groups stream_warp stream_block stream_walks stream_split "
+            "columns_block columns_cluster columns_twice",
         ),
         ("linear_loss", "warp warp_chunks block cluster grid two_pass"),
         ("gated", "few_rows few_rows_split apart"),

@@ -392,8 +392,14 @@ def group_norm_paths(dtype, widens=False, batches=(2, 40), most_elements=1 << 20
     for card, (batch, (channels, groups), pixels), last in itertools.product(CARDS[:2], sizes, (False, True)):
         if batch * channels * pixels > most_elements:
             continue
-        plan = plans.group_norm(card.limits(), batch, channels, pixels, last, dtype)
-        strategy, kernel = stream_traits(plan, pixels)
+        plan = plans.group_norm(card.limits(), batch, channels, pixels, last, dtype, groups)
+        if plan["strategy"] == "whole_groups":
+            words = ["walks"] * (plan["slices"] > 1) + ["rounds"] * (
+                plan["rows_per_block"] < channels // groups
+            )
+            strategy, kernel = "_".join(["whole_groups", *words]), "whole_groups"
+        else:
+            strategy, kernel = stream_traits(plan, pixels)
         # Such a group has more planes than a block has threads.
         strategy += "_wide_groups" * (channels // groups > 256 and pixels == PIXEL_COUNTS[0])
         shapes = [(batch, pixels, channels) if last else (batch, channels, pixels), (channels,), (channels,)]
@@ -575,6 +581,14 @@ def step_paths(dtype):
             yield Path(op, shapes, dtype, [strategy], options=options, rank=names.index(name), tf32=tf32)
 
 
+def tall_paths(dtype):
+    """Enough rows for `tall_products`, whose narrow tiles cut each stage into slices."""
+    shapes = [("gru", "narrow", 16, 8), ("lstm", "wide", 136, 72)]
+    for (op, name, size, hidden), tf32 in itertools.product(shapes, tf32_settings(dtype)):
+        strategy = f"tall_{name}" + "_tf32" * tf32
+        yield Path(op, recurrent_shapes(op, 7, 601, size, hidden), dtype, [strategy], tf32=tf32)
+
+
 def stack_path(dtype, mode, layout, hidden, drops=False, layers=3, rank=1, card=CARDS[0], tf32=False):
     """Layers overlap under any rank but 0, if they have a persistent plan: in one launch, if they can."""
     cell = mode[:4].strip("_").lower()
@@ -616,6 +630,7 @@ def paths_in(dtype):
         gated_paths(dtype),
         recurrent_paths(dtype),
         step_paths(dtype),
+        tall_paths(dtype),
         stack_paths(dtype),
     )
 

@@ -13,7 +13,8 @@ struct Forward {
   using Summary = Moments<Real>;
   using Input = In;
   static constexpr ColumnWork kWork = ColumnWork::Both;
-  static constexpr int kRegisters = registers_by_size<In>(80, 112);
+  static constexpr int kRegisters = registers_by_size<In>(80, 112),
+                       kDeepRegisters = registers_by_size<In>(80, 80);
 
   template <class Slice>
   class Thread {
@@ -53,24 +54,27 @@ struct Forward {
     }
 
     __device__ void store(const Slice& slice) const {
-      // All loads come before the first store, which they could not pass.
-      Pack<Parameter, 1> weights[Slice::kDepth], biases[Slice::kDepth];
+      constexpr int kAtOnce = std::min(Slice::kDepth, 8);
 #pragma unroll
-      for (int step = 0; step < Slice::kDepth; ++step) {
-        weights[step] = slice.template load_position<Parameter>(params_.weight, step, 1);
-        biases[step] = slice.template load_position<Parameter>(params_.bias, step, 0);
-      }
-      with_rounding<In>(params_, [&](auto round) {
+      for (int first = 0; first < Slice::kDepth; first += kAtOnce) {
+        // These loads come before the first store, which they could not pass.
+        Pack<Parameter, 1> weights[kAtOnce], biases[kAtOnce];
 #pragma unroll
-        for (int step = 0; step < Slice::kDepth; ++step) {
-          auto y = widen(x_[step]);
-          for (int e = 0; e < Slice::kWidth; ++e) y[e] = (y[e] - means_[e]) * inverse_deviations_[e];
-          y = round(y);
-          for (int e = 0; e < Slice::kWidth; ++e)
-            y[e] = y[e] * widen(weights[step])[0] + widen(biases[step])[0];
-          slice.template store<Out>(params_.output, step, y);
+        for (int i = 0; i < kAtOnce; ++i) {
+          weights[i] = slice.template load_position<Parameter>(params_.weight, first + i, 1);
+          biases[i] = slice.template load_position<Parameter>(params_.bias, first + i, 0);
         }
-      });
+        with_rounding<In>(params_, [&](auto round) {
+#pragma unroll
+          for (int i = 0; i < kAtOnce; ++i) {
+            auto y = widen(x_[first + i]);
+            for (int e = 0; e < Slice::kWidth; ++e) y[e] = (y[e] - means_[e]) * inverse_deviations_[e];
+            y = round(y);
+            for (int e = 0; e < Slice::kWidth; ++e) y[e] = y[e] * widen(weights[i])[0] + widen(biases[i])[0];
+            slice.template store<Out>(params_.output, first + i, y);
+          }
+        });
+      }
     }
 
    private:

@@ -24,6 +24,7 @@ struct Forward {
   using Input = In;
   using Output = Out;
   static constexpr int kValuesPerPack = kPackWidth<In, Out>;
+  static constexpr bool kStaysPacked = kValuesPerPack == kWidestFloatPack;
 
   __device__ static std::array<const In*, 2> inputs(const Params& params) {
     return {static_cast<const In*>(params.residual), static_cast<const In*>(params.input)};

@@ -29,7 +29,11 @@ RowPlan plan_forward(const Problem& problem, const DeviceLimits& device) {
   const RowShape matrix = shape_of(problem);
   const int element_bytes =
       (problem.has_residual ? 3 : 1) * size_of(problem.input_type) + size_of(problem.output_type);
-  return plan_rows(matrix, {matrix.width, element_bytes}, device);
+  return plan_rows(matrix,
+                   {.values_per_pack = matrix.width,
+                    .element_bytes = element_bytes,
+                    .stays_packed = matrix.width == kWidestFloatPack},
+                   device);
 }
 
 RowPlan plan_backward(const Problem& problem, const DeviceLimits& device) {

@@ -37,9 +37,8 @@ struct Backward {
   };
 
   template <class PlaneOf, class Elements>
-  __device__ static Elements before_activation(const Params& params, PlaneOf plane_of, Elements x,
+  __device__ static Elements before_activation(Activation activation, PlaneOf plane_of, Elements x,
                                                const Elements& dy) {
-    const Activation activation = params.problem.activation;
     if (activation == Activation::Identity) return dy;
 #pragma unroll
     for (int e = 0; e < x.size(); ++e) x[e] = plane_of(e).preactivation(x[e]);
@@ -48,9 +47,9 @@ struct Backward {
   }
 
   template <class Pixels, class IsHeld>
-  __device__ static Summary summarize(const Params& params, const EarlyPlane& plane, const Pixels& x,
+  __device__ static Summary summarize(Activation activation, const EarlyPlane& plane, const Pixels& x,
                                       const Pixels& dy, IsHeld is_held) {
-    const Pixels g = before_activation(params, [&](int) { return plane; }, x, dy);
+    const Pixels g = before_activation(activation, [&](int) { return plane; }, x, dy);
     Summary total = Summary::empty();
 #pragma unroll
     for (int i = 0; i < x.size(); ++i) {
@@ -79,9 +78,9 @@ struct Backward {
   __device__ static In* result(const Params& params) { return static_cast<In*>(params.grad_input); }
 
   template <class PlaneOf, class Elements>
-  __device__ static Elements apply(const Params& params, PlaneOf plane_of, const Elements& x,
+  __device__ static Elements apply(Activation activation, PlaneOf plane_of, const Elements& x,
                                    const Elements& dy) {
-    Elements g = before_activation(params, plane_of, x, dy);
+    Elements g = before_activation(activation, plane_of, x, dy);
 #pragma unroll
     for (int e = 0; e < x.size(); ++e) {
       const FinishedPlane plane = plane_of(e);
@@ -100,6 +99,8 @@ void backward(Context& context, const BackwardParams& given) {
   const KernelParams params{given, context.scratch(2 * problem.planes() * size_of(real)),
                             context.scratch(2 * problem.groups() * size_of(real))};
   with_float_types(problem.input_type, problem.output_type, [&]<class In, class Out>() {
+    if (params.grad_input && try_whole_groups<Backward<In, Out>>(context, "group_norm_grad_whole", params))
+      return;
     summarize_planes<Backward<In, Out>>(context, "group_norm_grad_planes", params);
     if (!params.grad_input) return;
     merge_groups<Backward<In, In>>(context, "group_norm_grad_groups", params);

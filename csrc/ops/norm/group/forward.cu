@@ -28,7 +28,7 @@ struct Forward {
   using FinishedPlane = Plane<In>;
 
   template <class Pixels, class IsHeld>
-  __device__ static Summary summarize(const Params&, const EarlyPlane&, const Pixels& x, const Pixels&,
+  __device__ static Summary summarize(Activation, const EarlyPlane&, const Pixels& x, const Pixels&,
                                       IsHeld is_held) {
     // One of so few pixels is near enough to their mean. A row's tail is held without its head.
     const Real centre = is_held(0) ? x[0] : x[1 % x.size()];
@@ -57,10 +57,10 @@ struct Forward {
   __device__ static Out* result(const Params& params) { return static_cast<Out*>(params.output); }
 
   template <class PlaneOf, class Elements>
-  __device__ static Elements apply(const Params& params, PlaneOf plane_of, Elements x, const Elements&) {
+  __device__ static Elements apply(Activation activation, PlaneOf plane_of, Elements x, const Elements&) {
 #pragma unroll
     for (int e = 0; e < x.size(); ++e) x[e] = plane_of(e).preactivation(x[e]);
-    return activate(params.problem.activation, x);
+    return activate(activation, x);
   }
 };
 
@@ -71,6 +71,7 @@ void forward(Context& context, const ForwardParams& given) {
   with_float_types(problem.input_type, problem.output_type, [&]<class In, class Out>() {
     using Measure = Forward<In, In>;  // which writes no output
     const KernelParams params{given, context.scratch(problem.planes() * sizeof(typename Measure::Summary))};
+    if (try_whole_groups<Forward<In, Out>>(context, "group_norm_whole", params)) return;
     summarize_planes<Measure>(context, "group_norm_planes", params);
     merge_groups<Measure>(context, "group_norm_groups", params);
     write_planes<Forward<In, Out>>(context, "group_norm_write", params);

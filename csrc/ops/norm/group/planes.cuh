@@ -4,11 +4,12 @@
 //
 // A Pass names its Params, Summary, In, Out and Result, and says whether it `kReadsGradient`. It has:
 //
-//   summarize(params, plane, x, dy, is_held)   the Summary of some pixels of one plane
-//   keep(params, index, summary)               stores a whole plane's
-//   contribution(params, index)                what that plane adds to its group's
-//   finish(params, group, summary)             stores a whole group's
-//   apply(params, plane_of, x, dy)             the results for a pack, whose element e lies in `plane_of(e)`
+//   summarize(activation, plane, x, dy, is_held)   the Summary of some pixels of one plane
+//   keep(params, index, summary)                   stores a whole plane's
+//   contribution(params, index)                    what that plane adds to its group's
+//   finish(params, group, summary)                 stores a whole group's
+//   apply(activation, plane_of, x, dy)             the results for a pack, whose element e is of
+//   `plane_of(e)`
 //
 // `summarize` gets the Pass's EarlyPlane, and `apply` its FinishedPlane. Both are built from the params and a
 // plane's index.
@@ -49,6 +50,14 @@ struct Plane {
   __device__ Real preactivation(Real x) const { return fma(normalized(x), weight, bias); }
 };
 
+// Calls `body(activation)`. The two usual ones get copies of it without branches, in which a thread's packs
+// overlap. A stage that `kActivates` nothing needs no copy.
+template <bool kActivates = true, class Body>
+__device__ void with_activation(const Problem& problem, Body body) {
+  if (!kActivates || problem.activation == Activation::Identity) return body(Activation::Identity);
+  problem.activation == Activation::Silu ? body(Activation::Silu) : body(problem.activation);
+}
+
 // A thread's share of the input, and of the output's gradient if the pass reads that.
 template <class Pass, class Slice, size_t kCount>
 struct Share {
@@ -65,11 +74,13 @@ struct Share {
 
   template <class PlaneOf>
   __device__ void write(const typename Pass::Params& params, const Slice& slice, PlaneOf plane_of) const {
+    with_activation(params.problem, [&](Activation activation) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      slice.template store<typename Pass::Result>(Pass::result(params), i,
-                                                  Pass::apply(params, plane_of, widen(x[i]), widen(dy[i])));
-    }
+      for (int i = 0; i < kCount; ++i) {
+        slice.template store<typename Pass::Result>(
+            Pass::result(params), i, Pass::apply(activation, plane_of, widen(x[i]), widen(dy[i])));
+      }
+    });
   }
 };
 
@@ -92,14 +103,16 @@ struct OverRows {
     __device__ void add(Summary& summary, const Slice& slice) const {
       Share<Pass, Slice, Slice::kParts> share;
       share.load(params_, slice);
+      with_activation<Pass::kReadsGradient>(params_.problem, [&](Activation activation) {
 #pragma unroll
-      for (int part = 0; part < Slice::kParts; ++part) {
-        const auto is_held = [&](int e) {
-          return e < Slice::width(part) && slice.holds(part, e % Slice::kEdges);
-        };
-        summary = summary.merged(
-            Pass::summarize(params_, plane_, widen(share.x[part]), widen(share.dy[part]), is_held));
-      }
+        for (int part = 0; part < Slice::kParts; ++part) {
+          const auto is_held = [&](int e) {
+            return e < Slice::width(part) && slice.holds(part, e % Slice::kEdges);
+          };
+          summary = summary.merged(
+              Pass::summarize(activation, plane_, widen(share.x[part]), widen(share.dy[part]), is_held));
+        }
+      });
     }
 
     __device__ void finish(const Summary& own, ThreadGroup& team, bool leads) const {
@@ -143,12 +156,14 @@ struct OverColumns {
     __device__ void load(const Slice& slice) { share_.load(params_, slice); }
 
     __device__ void add(const Slice& slice, Summaries& summaries) const {
+      with_activation<Pass::kReadsGradient>(params_.problem, [&](Activation activation) {
 #pragma unroll
-      for (int e = 0; e < Slice::kWidth; ++e) {
-        summaries[e] = summaries[e].merged(Pass::summarize(params_, planes_[e], column_of(share_.x, e),
-                                                           column_of(share_.dy, e),
-                                                           [&](int step) { return slice.holds(step); }));
-      }
+        for (int e = 0; e < Slice::kWidth; ++e) {
+          summaries[e] = summaries[e].merged(Pass::summarize(activation, planes_[e], column_of(share_.x, e),
+                                                             column_of(share_.dy, e),
+                                                             [&](int step) { return slice.holds(step); }));
+        }
+      });
     }
 
     __device__ void finish(const Slice& slice, const Summaries& totals) const {
@@ -170,23 +185,67 @@ struct OverColumns {
   };
 };
 
-constexpr int kGroupThreads = 256;
+constexpr int kMergeThreads = 256;
 
-// `lanes` threads take a group.
 template <class Pass, class Summary = typename Pass::Summary>
-__global__ void __launch_bounds__(kGroupThreads) merge_planes(typename Pass::Params params, int lanes) {
-  const int group_in_block = threadIdx.x / lanes, lane = threadIdx.x % lanes;
-  const int64_t group = int64_t(blockIdx.x) * (kGroupThreads / lanes) + group_in_block;
+__device__ void merge_group(const typename Pass::Params& params, int64_t group, int lanes) {
+  const int lane = threadIdx.x % lanes;
   const int64_t channels = params.problem.group_channels, first = group * channels;
   const bool exists = first < params.problem.planes();
-  await_previous_kernel();
-
   Summary own = Summary::empty();
   for (int64_t channel = lane; exists && channel < channels; channel += lanes)
     own = own.merged(Pass::contribution(params, first + channel));
-  ThreadGroup team(lanes, group_in_block);
+  ThreadGroup team(lanes, threadIdx.x / lanes);
   const Summary total = Summary::combine(own, team);
   if (exists && lane == 0) Pass::finish(params, group, total);
+}
+
+// `lanes` threads take a group.
+template <class Pass>
+__global__ void __launch_bounds__(kMergeThreads) merge_planes(typename Pass::Params params, int lanes) {
+  await_previous_kernel();
+  merge_group<Pass>(params, int64_t(blockIdx.x) * (kMergeThreads / lanes) + threadIdx.x / lanes, lanes);
+}
+
+// A block takes one group through all three stages, and so finds it in the cache when it reads it again.
+template <class Pass, class Slice = RowSlice<kPackWidth<typename OverRows<Pass>::Input>, kStreamPacks, false>>
+__global__ void __launch_bounds__(kGroupThreads, kMaxRowThreads / kGroupThreads)
+    whole_groups(PADDLE_OPS_GRID_CONSTANT typename Pass::Params params, RowPlan plan) {
+  const int channels = params.problem.group_channels;
+  Slice slice(plan);
+  // Past the group, a team's row does not exist.
+  const auto move_to = [&](int channel, int index) {
+    const bool is_in_group = channel + slice.row_in_block < channels;
+    slice.move_to(is_in_group ? int64_t(blockIdx.x) * channels + channel : plan.matrix.rows, index);
+  };
+  await_previous_kernel();
+
+  ThreadGroup team(plan.lanes, slice.row_in_block);
+#pragma unroll 1
+  for (int channel = 0; channel < channels; channel += plan.rows_per_block) {
+    move_to(channel, 0);
+    const typename OverRows<Pass>::Thread thread(params, slice.exists() ? slice.row : 0);
+    auto own = Pass::Summary::empty();
+#pragma unroll 1
+    for (int index = 0; index < plan.slices; ++index) move_to(channel, index), thread.add(own, slice);
+    thread.finish(own, team, slice.exists() && slice.lane == 0);
+  }
+  __syncthreads();
+  if (threadIdx.x < kWarpSize) merge_group<Pass>(params, blockIdx.x, kWarpSize);
+  __syncthreads();
+#pragma unroll 1
+  for (int channel = 0; channel < channels; channel += plan.rows_per_block) {
+    move_to(channel, 0);
+    if (!slice.exists()) return;
+    const typename Pass::FinishedPlane plane(params, slice.row);
+#pragma unroll 1
+    for (int index = plan.slices - 1; index >= 0; --index) {
+      move_to(channel, index);
+      Share<Pass, Slice, Slice::kParts> share;
+      share.load(params, slice);
+      share.write(params, slice, [&](int) { return plane; });
+    }
+  }
 }
 
 template <class Pass>
@@ -196,8 +255,17 @@ StreamPlan plan_rows(const Context& context, const Problem& problem) {
 
 template <class Pass, ColumnWork kWork>
 void run_columns(Context& context, const char* name, const typename Pass::Params& params) {
-  const ColumnPlan plan = plan_columns(params.problem, sizeof(typename Pass::Out), kWork, context.device);
+  const ColumnPlan plan =
+      plan_columns(params.problem, sizeof(typename Pass::Out), kWork, Pass::kReadsGradient, context.device);
   run_column_pass<OverColumns<Pass, kWork>>(context, name, plan, params);
+}
+
+// All three stages in one launch. Does nothing, and returns false, where that would be slower.
+template <class Pass>
+bool try_whole_groups(Context& context, const char* name, const typename Pass::Params& params) {
+  const auto plan = plan_whole_groups(params.problem, sizeof(typename OverRows<Pass>::Input), context.device);
+  if (plan) launch(context, name, whole_groups<Pass>, plan->shape, params, *plan);
+  return plan.has_value();
 }
 
 // ---- The three stages.
@@ -210,9 +278,9 @@ void summarize_planes(Context& context, const char* name, const typename Pass::P
 
 template <class Pass>
 void merge_groups(Context& context, const char* name, const typename Pass::Params& params) {
-  const int lanes = std::min<int64_t>(next_power_of_two(params.problem.group_channels), kGroupThreads);
+  const int lanes = std::min<int64_t>(next_power_of_two(params.problem.group_channels), kMergeThreads);
   launch(context, name, merge_planes<Pass>,
-         {ceil_div(params.problem.groups(), kGroupThreads / lanes), kGroupThreads}, params, lanes);
+         {ceil_div(params.problem.groups(), kMergeThreads / lanes), kMergeThreads}, params, lanes);
 }
 
 template <class Pass>
