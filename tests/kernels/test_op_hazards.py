@@ -219,7 +219,10 @@ def test_gate_conventions(path):
         if path.tf32 and path.strategies[0].startswith("mma")
         else torch.finfo(path.dtype).eps
     )
-    for gate, expected in [(1, 0.731059), (2, 0.880797 if path.options["reset_after"] else 0.952574)]:
+    for gate, expected in [
+        (1, 0.731059),
+        (2, 0.880797 if path.options.get("reset_after", True) else 0.952574),
+    ]:
         x, hx, weight_ih, weight_hh, bias_ih, bias_hh = filled(path, 0)
         bias_hh.view(3, hidden)[gate] = 1
         weight_hh[2 * hidden :].fill_diagonal_(gate == 2)

@@ -80,16 +80,16 @@ def test_a_green_context_gets_plans_of_its_own(sms):
 @pytest.mark.gpu
 def test_before_8_0_no_gemm_turns_bfloat16_into_float32():
     """From 8.0 on, the rows of a parameter's gradient are cut into parts, whose sums are float32."""
-    tensors = [randn(*shape, dtype=torch.bfloat16, scale=0.3) for shape in gru_shapes(8, 1009, 24, 16)]
+    tensors = [randn(*shape, dtype=torch.bfloat16, scale=0.1) for shape in gru_shapes(8, 1009, 1920, 16)]
     oracle, gemms = Oracle(references.gru, tensors, units=2), {}
     for capability in [(7, 5), (8, 0)]:
         with po.debug.limit_capability(capability):
             gemms[capability] = [each.kernel for each in po.debug.explain(oracle.check, po.gru)].count(
                 "cublas_gemm"
             )
-    # The projection, the input's gradient, and three for the weights. No parts divide these rows evenly,
-    # so the last of each is a launch more.
-    assert gemms == {(7, 5): 5, (8, 0): 8 if card().capability >= 80 else 5}
+    # The projection, the input's gradient, and three for the weights, which are too wide for `tall_products`.
+    # weight_hh's two are cut. No parts divide these rows evenly, so the last of each is a launch more.
+    assert gemms == {(7, 5): 5, (8, 0): 7 if card().capability >= 80 else 5}
 
 
 @pytest.mark.gpu

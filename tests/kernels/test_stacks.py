@@ -51,8 +51,12 @@ def test_a_stacks_parameter_gradients_share_a_launch(name, tf32):
     ours, stock = (module.cuda() for module in twins(name, 24, 48, 4))
     x = randn(300, 16, 24).requires_grad_()
     assert kernels(results, ours, [x], x).count("tall_products") == (card().capability >= 80)
-    for got, want in zip(*(tree_leaves(results(module, [x], x)) for module in (ours, stock)), strict=True):
-        assert relative_error(got, want.double()) < 2e-3
+    found = [tree_leaves(results(module, [x], x)) for module in (ours, stock)]
+    wide = x.detach().double().requires_grad_()
+    for got, want, exact in zip(*found, tree_leaves(results(stock.double(), [wide], wide)), strict=True):
+        assert (
+            relative_error(got, exact) < 2 * relative_error(want, exact) + torch.finfo(torch.float16).eps / 2
+        )
 
 
 @pytest.mark.gpu

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -98,6 +99,8 @@ def collective(sms):
     ids=["lstm", "lstm_sm80", "norm_sm80"],
 )
 def test_no_grid_waits_for_a_collective(make, shape, capability, process_group, tf32):
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        pytest.skip("needs the card to itself: among many processes, torch's own LSTM waits too")
     module, x = po.convert(make().cuda()), randn(*shape).requires_grad_()
 
     def step():
