@@ -27,10 +27,13 @@ def targets_for(toolkit: toolchain.Toolkit) -> list[str]:
 
 
 def install(folder: Path, library: Path, facts: dict[str, object]) -> None:
-    """Fills the package's `_build`: the core, what it was built for, and what compiling the binding takes."""
+    """Fills the package's `_build`: the core, what it was built for, and what is compiled later.
+
+    That is the binding, beside another torch, and the recurrent kernels, for `scan`.
+    """
     shutil.rmtree(folder, ignore_errors=True)
-    for part in ("api", "binding"):
-        shutil.copytree(CSRC / part, folder / "sources" / part)
+    for part in ("api", "binding", "device", "ops/rnn"):
+        shutil.copytree(CSRC / part, folder / "sources" / part, ignore=shutil.ignore_patterns("*.cu"))
     shutil.copy(binding.__file__, folder / "sources")
     shutil.copy(library, folder)
     (folder / "facts.json").write_text(json.dumps(facts))

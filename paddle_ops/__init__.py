@@ -19,6 +19,7 @@ from paddle_ops._ops.norm import (
     rms_norm,
 )
 from paddle_ops._ops.recurrent import dynamic_gru, gru, lstm
+from paddle_ops._ops.scan import scan
 from paddle_ops._ops.softmax import log_softmax, softmax
 
 _inductor.register_when_imported()
@@ -48,5 +49,6 @@ __all__ = [
     "override",
     "revert",
     "rms_norm",
+    "scan",
     "softmax",
 ]

@@ -1,6 +1,6 @@
-"""See which kernels a call launches, and plan as for an older card.
+"""See which kernels a call launches and what `scan` generates, and plan as for an older card.
 
-Both act on every thread of the process, because autograd runs backward passes on a thread of its own.
+All act on every thread of the process, because autograd runs backward passes on a thread of its own.
 """
 
 from collections.abc import Callable, Iterator
@@ -8,8 +8,9 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from paddle_ops._loading import extension as _extension
+from paddle_ops._scan import program as _program
 
-__all__ = ["Launch", "explain", "limit_capability"]
+__all__ = ["Launch", "explain", "limit_capability", "scan_sources"]
 
 
 class Launch(NamedTuple):
@@ -32,6 +33,16 @@ def explain(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> list[Lau
     return [
         Launch(x.kernel, x.shape.grid, x.shape.block, x.shape.cluster, x.shape.shared_bytes) for x in launches
     ]
+
+
+def scan_sources(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> list[str]:
+    """Calls `fn(*args, **kwargs)`, and returns the CUDA source of each scan that it ran on the kernels."""
+    sources = _program.observers[key := object()] = []
+    try:
+        fn(*args, **kwargs)
+    finally:
+        del _program.observers[key]
+    return sources
 
 
 @contextmanager

@@ -15,7 +15,7 @@
 namespace paddle_ops {
 
 // Raise it with any change to a type in this folder. The binding refuses a core of another version.
-constexpr int kApiVersion = 9;
+constexpr int kApiVersion = 10;
 
 struct KernelFacts {
   const char* symbol;  // the instantiation's mangled name

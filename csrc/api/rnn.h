@@ -16,29 +16,36 @@ namespace paddle_ops::rnn {
 // The counts of a cell: all that the planners, the GEMMs and the kernels' storage know of it.
 //
 // A gate is an H-wide block of the weights and biases. It has a product with the input and one with the
-// state. A step forms one sum for each gate, in order, and then one more for each gate that is not joint.
-// Those sums are the gates' pre-activations. A cell's own parameters, such as peepholes, come last. Each is a
-// sum of nothing but a bias.
+// state. A step forms one sum for each gate, in order, then one for each extra input, and then one more for
+// each gate that is not joint. The gates' sums are their pre-activations.
 struct CellShape {
   int gates;
-  int joint_gates;     // the first ones, whose two products add up to one sum
-  int direct_gates;    // the first ones, which multiply the state itself; the others, an operand made from it
-  int operand_gates;   // the first ones, which that operand depends on
-  int states;          // the first is the output, and the only one that meets the weights
-  int slots;           // H-wide blocks that a step saves for the backward pass
-  int parameters = 0;  // of its own, each with a value for each unit
+  int joint_gates;    // the first ones, whose two products add up to one sum
+  int direct_gates;   // the first ones, which multiply the state itself; the others, an operand made from it
+  int operand_gates;  // the first ones, which that operand depends on
+  int states;         // the first is the output, and the only one that meets the weights
+  int slots;          // H-wide blocks that a step saves for the backward pass
+
+  // A user's own cell, which is compiled at run time, takes an input that is already projected.
+  bool is_own = false;
+  int extra_inputs = 0;  // H-wide blocks of that input that follow the gates'
+  int constants = 0;     // the last states, which no step changes, such as peepholes
+  int outputs = 0;       // the last slots, which hold further outputs, and backward their gradients
+  bool reduces = false;  // it takes sums over all units, as a norm does
 
   // How often in a step every unit needs a vector of all units.
   constexpr int exchanges() const { return direct_gates < gates ? 2 : 1; }
-  constexpr int first_parameter() const { return 2 * gates - joint_gates; }
-  constexpr int sums() const { return first_parameter() + parameters; }
+  constexpr int inputs() const { return gates + extra_inputs; }
+  constexpr int sums() const { return inputs() + gates - joint_gates; }
+  // The values for each unit that a thread holds beyond the LSTM's, for which the registers are budgeted.
+  constexpr int extra_values() const { return std::max(0, 2 * (states - 2) + slots - 5); }
 
   // Whether the backward pass has a slot left for the state that a step started from.
   constexpr bool has_spare_slot() const { return slots > sums(); }
 
   // The sum that holds a gate's product with the state.
   constexpr int recurrent_sum(int gate) const {
-    return gate < joint_gates ? gate : gate + gates - joint_gates;
+    return gate < joint_gates ? gate : gate + inputs() - joint_gates;
   }
   // The slot in which the backward pass leaves that product's gradient. A gate that is not direct has the
   // same gradient for both products, and its second slot takes the operand.
@@ -47,10 +54,28 @@ struct CellShape {
   }
 };
 
-constexpr int kMaxGates = 5, kMaxStates = 4;
+constexpr int kMaxGates = 5;
+// A cell that reduces may need a block for a sequence, with a thread for each unit.
+constexpr int kMaxReducedUnits = 1024;
 
-// The cells that are compiled in. Exported programs can hold these numbers: append only.
-enum class CellKind { Gru, Lstm, Plain };
+// Exported programs can hold these numbers: append only.
+enum class CellKind { Gru, Lstm, Plain, Own };
+
+constexpr CellShape own_shape(int gates, int direct_gates, int extra_inputs, int states, int constants,
+                              int slots, int outputs, bool reduces) {
+  return {gates, direct_gates, direct_gates, direct_gates, states, slots,
+          true,  extra_inputs, constants,    outputs,      reduces};
+}
+
+// Compiles the kernels of an own cell.
+class CellCompiler {
+ public:
+  // `instance` names a kernel template of that header with its arguments, among which the cell is `Own`.
+  virtual const void* kernel(const char* header, const char* instance, bool for_sm90a) const = 0;
+
+ protected:
+  ~CellCompiler() = default;
+};
 
 constexpr CellShape shape_of(CellKind kind, bool reset_after = true) {
   if (kind == CellKind::Lstm)
@@ -114,14 +139,13 @@ struct Parameters {
   Pointer weight_ih;         // [G H, input_size]; null if the input is already projected
   Pointer weight_hh;         // [G H, H]
   Pointer bias_ih, bias_hh;  // [G H] each, or null
-  Pointer of_cell;           // [the cell's own parameters, H]
 };
 
 constexpr int kMaxDirections = 2;
 
-// An array [D, batch, H] for each of the cell's states.
+// The cell's first state as [D, batch, H], and its others as [states - 1, D, batch, H].
 template <class Pointer>
-using StateArrays = std::array<Pointer, kMaxStates>;
+using StateArrays = std::array<Pointer, 2>;
 
 struct Layer {
   DType dtype;
@@ -144,6 +168,7 @@ struct Layer {
   // Set by the core: what the rows of the input, and of each direction's output and its gradient, lack of the
   // padded sizes, where they are used in place.
   int input_padding, output_padding;
+  const CellCompiler* compiler;  // of an own cell
 
   constexpr int64_t input_width() const { return input_size - input_padding; }
   constexpr int output_width() const { return hidden - output_padding; }

@@ -56,7 +56,7 @@ constexpr T clamp(T value, T low, T high) {
 
 template <class T, size_t kSize>
 struct array {
-  T elements[kSize];
+  T elements[kSize ? kSize : 1];
 
   constexpr T& operator[](size_t i) { return elements[i]; }
   constexpr const T& operator[](size_t i) const { return elements[i]; }

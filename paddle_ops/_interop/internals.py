@@ -7,14 +7,14 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.nn import Module
 from torch.nn.modules import module as every_module
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_map_only
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from paddle_ops._interop.patched import watch
 
@@ -48,6 +48,10 @@ def is_under_torch_func() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def is_in_forward_ad() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Hides the block from modes, and from torch.jit.trace."""
@@ -58,6 +62,41 @@ def unobserved() -> Iterator[None]:
             yield
     finally:
         torch._C._set_tracing_state(trace)  # type: ignore[attr-defined]
+
+
+class FakeDispatchMode(TorchDispatchMode):
+    """Hands `on_operator` each of torch's operators that is called on its tensors, which have no values."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._fakes = FakeTensorMode()
+
+    def on_operator(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def __torch_dispatch__(self, target: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with self:  # an operator that `on_operator` calls arrives whole, since it has passed by autograd
+            parts = target.decompose(*args, **kwargs or {}) if target.namespace == "aten" else NotImplemented
+        return self.on_operator(target, args, kwargs or {}) if parts is NotImplemented else parts
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        with self._fakes, self:
+            yield
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype, device: Any) -> Tensor:
+        return FakeTensor(self._fakes, torch.empty(shape, dtype=dtype, device="meta"), device)
+
+
+def writes_in_place(operator: Any) -> bool:
+    return operator._schema.is_mutable
+
+
+def decomposition_of(operator: Any) -> Callable[..., Any] | None:
+    """An operator in terms of simpler ones."""
+    from torch._decomp import decomposition_table
+
+    return decomposition_table.get(operator)
 
 
 def process_groups() -> dict[Any, Any]:
@@ -108,6 +147,9 @@ def version_of(tensor: Tensor) -> int:
 
 def map_instances(kind: type, function: Callable[[Any], Any], nested: Any) -> Any:
     return tree_map_only(kind, function, nested)
+
+
+flatten, unflatten, leaves_of = tree_flatten, tree_unflatten, tree_leaves
 
 
 # ---- Modules.

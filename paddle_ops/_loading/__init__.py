@@ -11,7 +11,7 @@ import torch
 from paddle_ops._loading.cache import binding_for
 
 _BUILD = Path(__file__).parent.with_name("_build")
-CORE = _BUILD / "core.so"
+CORE, SOURCES = _BUILD / "core.so", _BUILD / "sources"
 # What a binding fits. A torch that was built from source can change and keep its version.
 _THIS_TORCH = [torch.__version__, torch.version.git_version, torch.version.cuda]
 _REINSTALL = "run `pip install --force-reinstall --no-deps --no-build-isolation .` in its source folder"
@@ -41,7 +41,7 @@ def _load_binding(facts: dict[str, Any]) -> Any:
     # Decided first, because loading against another torch fails on a mangled symbol, or crashes.
     if facts["torch"] == _THIS_TORCH:
         return importlib.import_module("paddle_ops._C")
-    library = binding_for(_BUILD / "sources", _THIS_TORCH)
+    library = binding_for(SOURCES, _THIS_TORCH)
     spec = importlib.util.spec_from_file_location("paddle_ops._C", library)
     assert spec and spec.loader
     binding = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

@@ -13,10 +13,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "paddle_ops")
+
+
 def binding_for(sources: Path, torch_build: Sequence[object]) -> Path:
     """The compiled library. `torch_build` tells builds of torch apart, and starts with the version."""
     version = str(torch_build[0])
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "paddle_ops")
+    cache = cache_folder()
     folder = cache / f"torch-{version}-{_digest(sources, torch_build)}"
     library = folder / "_C.so"
     if library.exists():

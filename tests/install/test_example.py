@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
+import paddle_ops as po
+from examples import own_cell
 from examples.char_lm import read_text
 
 ROOT = Path(__file__).parents[2]
@@ -44,3 +46,10 @@ def test_a_byte_order_mark_is_not_a_character(tmp_path):
     for encoding in ("utf-8", "utf-8-sig"):
         (tmp_path / "text.txt").write_text("naïve", encoding=encoding)
         assert read_text(tmp_path / "text.txt") == "naïve"
+
+
+def test_a_hand_written_cell_learns_the_same_both_ways():
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    looped, scanned = (own_cell.train(scan, 150, device)[0] for scan in (own_cell.loop, po.scan))
+    assert scanned < 0.02  # a constant answer scores 0.167
+    assert abs(scanned - looped) < 0.005

@@ -55,7 +55,7 @@ def test_no_other_python_folder_uses_private_api():
             return re.search(r"^\w+ torch\b.*[. ]_", ast.unparse(node))
         if not isinstance(node, ast.Attribute) or not re.match("_[a-zA-Z]", node.attr):
             return False
-        return node.attr not in ours and not re.search(
+        return node.attr not in {*ours, "_replace"} and not re.search(
             r"\b(aten|paddle_ops|ours|_?operators|formulas|copyreg)\b", ast.unparse(node.value)
         )
 
@@ -77,6 +77,23 @@ def test_is_compilers_tensor():
     with FakeTensorMode():
         fake = torch.empty(2)
     assert internals.is_compilers_tensor(fake) and not internals.is_compilers_tensor(torch.empty(2))
+
+
+def test_is_in_forward_ad():
+    with forward_ad.dual_level():
+        assert internals.is_in_forward_ad()
+    assert not internals.is_in_forward_ad()
+
+
+def test_writes_in_place():
+    operators = [torch.ops.aten.add_.Tensor, torch.ops.aten.add.out, torch.ops.aten.add.Tensor]
+    assert list(map(internals.writes_in_place, operators)) == [True, True, False]
+
+
+def test_decomposition_of():
+    x = torch.randn(3)
+    torch.testing.assert_close(internals.decomposition_of(torch.ops.aten.silu.default)(x), x * x.sigmoid())
+    assert internals.decomposition_of(torch.ops.aten.mm.default) is None
 
 
 def test_overrides_torch():

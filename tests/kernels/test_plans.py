@@ -46,6 +46,25 @@ def test_row_plans_cover_the_matrix(card, backward):
 
 
 @cards
+def test_a_norm_at_a_models_width_keeps_an_sm_busy(card):
+    """An SM holds 1,024 threads, and with under 2,800 packs in flight falls short of its share of memory."""
+    for width in range(384, 8192 + 1, 128):
+        plan = plans.layer_norm(card, 10_000, width, torch.bfloat16, False)
+        assert 1024 // plan["lanes"] * width // 8 >= 2800
+
+
+@cards
+def test_a_block_takes_a_whole_group_where_that_is_small(card):
+    for channels, pixels, dtype in itertools.product([1, 3, 10, 700], [8, 64, 1000, 3072], DTYPES):
+        plan = plans.group_norm(card, 64, 32 * channels, pixels, False, dtype, 32)
+        assert (plan["strategy"] == "whole_groups") == (channels * pixels * dtype.itemsize <= 256 << 10)
+        if plan["strategy"] == "whole_groups":
+            assert_covers_a_row(plan, pixels)
+            assert plan["shape"].block == plan["lanes"] * plan["rows_per_block"] <= 512
+            assert (plan["shape"].grid, plan["shape"].block % 32) == (64 * 32, 0)
+
+
+@cards
 def test_one_vocabulary_row_gets_a_cluster_or_1024_threads(card):
     plan = plans.softmax(card, 1, 32000, 1, torch.float32, False)
     if card.capability >= 90:
@@ -192,8 +211,8 @@ def test_every_recurrent_plan_fits(card, backward, cell):
 @pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.parametrize("gates", [1, 2, 5])
 def test_a_cell_that_is_not_compiled_in_has_plans_that_fit(card, backward, gates):
-    """It has four states, and a parameter of its own."""
-    shape = (gates, gates, gates, 0, 4, gates + 4, 1)
+    """It has an extra input, four states and a constant."""
+    shape = (gates, gates, 1, 5, 1, gates + 4, 0, False)
     for batch, hidden, dtype in itertools.product([1, 300], [16, 100, 256], [torch.float32, torch.float16]):
         ranked = plans.rnn(card, 100, batch, hidden, 1, dtype, True, True, backward, 0, shape=shape)
         persistent = [plan for plan in ranked if plan["strategy"] != "stepwise"]

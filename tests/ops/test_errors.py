@@ -65,7 +65,7 @@ BAD_CALLS = [
     (lambda t: gru(t, lengths=[1, -1]), r"lengths must be in \[0, 5\], but one is -1"),
     (lambda t: gru(t, lengths=[1]), r"lengths must have shape \[2\]"),
     (lambda t: gru(t, lengths=[1.5, 2]), r"lengths must have an integer dtype, but has Float"),
-    (lambda t: gru(t, resets=t(5, 2)), r"resets must have dtype Bool"),
+    (lambda t: gru(t, resets=t(5, 2).long()), r"resets must have dtype Bool"),
     (lambda t: gru(t, resets=t(2, 5).bool()), r"resets must have shape \[5, 2\]"),
     (lambda t: gru(t, gate_activation="gelu"), r"gate_activation must be one of .* but is 'gelu'"),
     (

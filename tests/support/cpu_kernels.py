@@ -52,6 +52,32 @@ def _recurrence_backward(input, hx, cx, parameters, *arguments):
     return [each.contiguous() for each in found.values()]
 
 
+def _scan_forward(source, counts, inputs, weight, bias, states, lengths, reverse, rounds_products, saves):
+    results = formulas._scan_forward(source, inputs, weight, bias, states, lengths, reverse)
+    meta = [None if each is None else each.to("meta") for each in (inputs, weight, bias, states, lengths)]
+    slots = torch.ops.paddle_ops._scan_forward(source, counts, *meta, reverse, rounds_products, saves)[3]
+    return *(each.contiguous() for each in results), inputs.new_zeros(slots.shape)
+
+
+def _scan_backward(source, counts, inputs, weight, bias, states, lengths, reverse, _, *others):
+    *grads, first, _, wanted = others
+    operands = [inputs, weight, weight.new_zeros(len(weight)) if bias is None else bias, states]
+    results, pull_back = torch.func.vjp(
+        lambda *own: formulas._scan_forward(source, *own, lengths, reverse), *operands
+    )
+    torch.testing.assert_close(first, results[0], equal_nan=True, msg="the saved output has changed")
+    found = pull_back(
+        tuple(
+            torch.zeros_like(each) if grad is None else grad
+            for each, grad in zip(results, grads, strict=True)
+        )
+    )
+    return [
+        each.contiguous() if is_wanted else each.new_empty(0)
+        for each, is_wanted in zip(found, wanted, strict=True)
+    ]
+
+
 def _as_kernel(formula):
     """A kernel's results are new tensors, and autocast has no effect on it."""
 
@@ -67,6 +93,7 @@ def cpu_kernels():
     names = [operator.name().partition("::")[2] for operator in decompositions]
     kernels = {name: getattr(formulas, name) for name in names}
     kernels |= {"_recurrence_forward": _recurrence_forward, "_recurrence_backward": _recurrence_backward}
+    kernels |= {"_scan_forward": _scan_forward, "_scan_backward": _scan_backward}
     with torch.library._scoped_library("paddle_ops", "IMPL") as library, setting("has_cpu_kernels", True):
         for name, formula in kernels.items():
             library.impl(name, _as_kernel(formula), "CPU")

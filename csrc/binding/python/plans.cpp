@@ -62,17 +62,17 @@ auto plan_rnn_step(Card card, int64_t batch, int hidden, at::ScalarType dtype, b
 }
 
 // With several `layers`, the plans that take them in one launch.
-// A `shape` holds the counts of a cell that is not compiled in.
+// A `shape` holds the counts of an own cell.
 auto plan_rnn(Card card, int steps, int64_t batch, int hidden, int directions, at::ScalarType dtype,
               bool allow_tf32, bool reset_after, bool backward, int64_t input_size, CostConstants* trial,
               std::string_view cell, bool has_lengths, int64_t packed_rows, int layers,
-              std::optional<std::array<int, 7>> shape) {
+              std::optional<std::array<int, 8>> shape) {
   const int64_t* any_table = &batch;  // a planner asks only whether there is one
   rnn::Layer layer{
       .dtype = to_dtype(dtype),
       .allow_split = allow_tf32,
       .cell = cell_named(cell, reset_after),
-      .cell_shape = shape ? std::bit_cast<rnn::CellShape>(*shape) : cell_named(cell, reset_after).shape(),
+      .cell_shape = shape ? std::apply(rnn::own_shape, *shape) : cell_named(cell, reset_after).shape(),
       .sequences = {.steps = steps,
                     .batch = batch,
                     .rows = packed_rows ? packed_rows : steps * batch,

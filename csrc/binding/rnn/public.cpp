@@ -163,6 +163,8 @@ RnnResults run_checked(const Checks& check, RnnCall call, variable_list paramete
   check_state("cx", call.cx, call.units());
   if (present(call.resets)) {
     check.dense_on_device("resets", *call.resets, input);
+    // Agents hold their `done` flags as floats.
+    if (call.resets->is_floating_point()) call.resets = call.resets->ne(0);
     check.dtype("resets", *call.resets, at::kBool);
     check.shape("resets", *call.resets, input.sym_sizes().slice(0, 2));
   }

@@ -10,3 +10,4 @@
 #include "binding/ops/norm_autograd.cpp"
 #include "binding/ops/softmax.cpp"
 #include "binding/rnn/operator.cpp"
+#include "binding/rnn/scan.cpp"

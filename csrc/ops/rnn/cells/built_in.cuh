@@ -25,7 +25,7 @@ void with_cell(const CellOptions& options, Body&& body) {
 
 // For `explain`, such as "lstm_stepwise".
 inline std::string kernel_name(const Layer& layer, const char* strategy) {
-  constexpr const char* kCells[] = {"gru_", "lstm_", "rnn_"};
+  constexpr const char* kCells[] = {"gru_", "lstm_", "rnn_", "scan_"};
   return std::string(kCells[int(layer.cell.kind)]) + strategy;
 }
 

@@ -3,13 +3,13 @@
 //
 // Forward, a kernel fills an array of slots with the sums that CellShape lists, biases included, and calls
 //   open(options, slots)           which activates the joint gates, in place;
-//   operand(slots, state)          for the gates that are not direct, if any. It reads only the first
-//                                  `operand_gates` slots, so the other sums can come after it;
+//   operand(options, slots, states)  for the gates that are not direct, if any. Of the gates it reads only
+//                                  the first `operand_gates`, so the other sums can come after it;
 //   close(options, slots, states)  which returns the next states. The slots then hold what is saved.
-// The cell's own parameters are among the sums. It leaves them in their slots, for the backward pass.
-// `open<true>` and `close<true>` may approximate tanh.
+// `open<true>` and `close<true>` may approximate tanh. In place of the options, a cell that reduces gets an
+// object whose `sum(units)` replaces each unit's value by the total over its sequence.
 //
-// Backward, it reads the first kSlotsReadBack of the saved slots, and makes
+// Backward, it reads the first kSlotsReadBack of the saved slots, appends the constants, and makes
 //   Gradients(options, the states' gradients, saved, previous output)
 // whose `slots` are the gradients of the sums, and the previous output in a spare slot. Its `states` are the
 // parts of the previous states' gradients that pass through no weight. With two exchanges they are complete
@@ -22,7 +22,7 @@ namespace paddle_ops::rnn {
 
 // What the kernels take for granted.
 constexpr bool is_supported(const CellShape& shape) {
-  return shape.gates <= kMaxGates && shape.states <= kMaxStates && shape.sums() <= shape.slots &&
+  return shape.gates <= kMaxGates && shape.sums() <= shape.slots &&
          (shape.direct_gates == shape.gates || shape.direct_gates == shape.joint_gates);
 }
 

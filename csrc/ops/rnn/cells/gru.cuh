@@ -37,8 +37,9 @@ struct Gru {
   }
 
   template <class Units>
-  __device__ static Units operand(const Slots<Units>& slots, const Units& state) {
-    return slots[kReset] * state;
+  __device__ static Units operand(const CellOptions&, const Slots<Units>& slots,
+                                  const States<Units>& states) {
+    return slots[kReset] * states[0];
   }
 
   template <bool kApproximate = false, class Units>
@@ -85,7 +86,7 @@ struct Gru {
                                 const Slots<Units>& saved, const Units& previous) {
       slots[kReset] = through(options.gate_activation, grad_operand * previous, saved[kReset]);
       states[0] = states[0] + grad_operand * saved[kReset];
-      slots[kRecurrent] = operand(saved, previous);
+      slots[kRecurrent] = saved[kReset] * previous;
     }
   };
 };

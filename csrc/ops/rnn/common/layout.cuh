@@ -75,6 +75,11 @@ __device__ bool has_wide_states(const Layer& layer) {
   return kMayHaveWideStates<T> && layer.wide_states;
 }
 
+// The offset of a unit in a [states, D, batch, H] array.
+__device__ inline int64_t in_stacked(const Layer& layer, int state, int64_t offset) {
+  return state_offset(layer, state * layer.directions, 0, 0) + offset;
+}
+
 // From the initial or the final state, or the gradient of either. Null gives zeros.
 template <class T, int kWidth>
 __device__ Values<T, kWidth> load_state(const Layer& layer, const void* states, int64_t offset) {
@@ -88,15 +93,49 @@ __device__ void store_state(const Layer& layer, void* states, int64_t offset, co
   store_values(static_cast<T*>(states) + offset, state);
 }
 
+// The same for one of a cell's states. A null array is not stored to.
+template <class T, int kWidth>
+__device__ Values<T, kWidth> load_state(const Layer& layer, const StateArrays<const void*>& arrays, int state,
+                                        int64_t offset) {
+  return load_state<T, kWidth>(layer, arrays[state > 0], in_stacked(layer, max(state - 1, 0), offset));
+}
+
+template <class T, class Units>
+__device__ void store_state(const Layer& layer, const StateArrays<void*>& arrays, int state, int64_t offset,
+                            const Units& units) {
+  if (void* array = arrays[state > 0])
+    store_state<T>(layer, array, in_stacked(layer, max(state - 1, 0), offset), units);
+}
+
 template <class Cell, class Units>
 using Slots = std::array<Units, Cell::shape().slots>;
 template <class Cell, class Units>
 using States = std::array<Units, Cell::shape().states>;
+template <class Cell, class Units>
+using Constants = std::array<Units, Cell::shape().constants>;
+template <class Cell, class Units>
+using Saved = std::array<Units, Cell::shape().slots + Cell::shape().constants>;
+
+template <class Cell, class T, int kWidth>
+__device__ Constants<Cell, Values<T, kWidth>> load_constants(const Layer& layer, int64_t offset) {
+  return array_of<Cell::shape().states - Cell::shape().constants, Cell::shape().states>(
+      [&](int state) { return load_state<T, kWidth>(layer, layer.initial_states, state, offset); });
+}
+
+// What a step's backward pass reads. `read(slot)` gives a saved slot.
+template <class Cell, class Units, class Read>
+__device__ Saved<Cell, Units> read_saved(const Constants<Cell, Units>& constants, Read read) {
+  Saved<Cell, Units> saved{};
+#pragma unroll
+  for (int slot = 0; slot < Cell::kSlotsReadBack; ++slot) saved[slot] = read(slot);
+  for (int i = 0; i < Cell::shape().constants; ++i) saved[Cell::shape().slots + i] = constants[i];
+  return saved;
+}
 
 // A carry holds the states between launches, or their gradients, as [states, D, batch, H] accumulators.
 template <class T>
 __device__ Accumulator<T>* in_carry(const Layer& layer, void* carry, int state, int64_t offset) {
-  return static_cast<Accumulator<T>*>(carry) + state_offset(layer, state * layer.directions, 0, 0) + offset;
+  return static_cast<Accumulator<T>*>(carry) + in_stacked(layer, state, offset);
 }
 
 // The bias of each of the cell's sums.
@@ -112,10 +151,6 @@ __device__ Slots<Cell, Values<T, kWidth>> load_biases(const Layer& layer, int di
     const auto of_state = load_or_zero<T, kWidth>(parameters.bias_hh, offset);
     biases[kShape.recurrent_sum(gate)] = gate < kShape.joint_gates ? biases[gate] + of_state : of_state;
   }
-#pragma unroll
-  for (int i = 0; i < kShape.parameters; ++i)
-    biases[kShape.first_parameter() + i] =
-        load_or_zero<T, kWidth>(parameters.of_cell, i * layer.hidden + unit);
   return biases;
 }
 

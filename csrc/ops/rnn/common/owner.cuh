@@ -75,7 +75,7 @@ struct Owner {
                                                          const StateArrays<const void*>& arrays) const {
     return array_of<0, Cell::shape().states>([&](int state) {
       return carry ? load_values<kWidth>(in_carry<T>(layer, carry, state, in_states(layer)))
-                   : load_state<T, kWidth>(layer, arrays[state], in_states(layer));
+                   : load_state<T, kWidth>(layer, arrays, state, in_states(layer));
     });
   }
 
@@ -86,8 +86,8 @@ struct Owner {
     for (int state = 0; state < kStates; ++state) {
       if (carry) {
         store_values(in_carry<T>(layer, carry, state, in_states(layer)), states[state]);
-      } else if (arrays[state]) {
-        store_state<T>(layer, arrays[state], in_states(layer), states[state]);
+      } else {
+        store_state<T>(layer, arrays, state, in_states(layer), states[state]);
       }
     }
   }

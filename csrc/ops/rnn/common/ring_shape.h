@@ -16,7 +16,7 @@ struct RingShape {
 // gradient.
 constexpr RingShape ring_shape(const CellShape& cell, bool warp, int width, int element_size, bool backward) {
   const int stages = warp ? 8 : width < 4 ? 4 : backward ? 2 : 3;
-  return {stages, backward ? cell.slots + 2 : cell.gates, std::max(4, width * element_size)};
+  return {stages, backward ? cell.slots + 2 : cell.inputs(), std::max(4, width * element_size)};
 }
 
 }  // namespace paddle_ops::rnn

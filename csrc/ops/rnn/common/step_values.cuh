@@ -19,8 +19,8 @@ __device__ void for_inputs(const ForwardRecurrence& params, const Owner& owner, 
                            const int64_t* step_starts, Fetch fetch) {
   const T* projection = owner.in_row<const T>(params.input_projection, params.layer,
                                               owner.row(step, step_starts), params.projection_blocks);
-  for (int gate = 0; gate < Cell::shape().gates; ++gate)
-    fetch(gate, projection + owner.gates.offset(gate), owner.has(step));
+  for (int input = 0; input < Cell::shape().inputs(); ++input)
+    fetch(input, projection + owner.gates.offset(input), owner.has(step));
 }
 
 template <class Cell, class T, class Fetch>

@@ -107,7 +107,7 @@ std::vector<RowProduct> list_gradients(const BackwardRecurrence& params) {
   // The joint gates' recurrent gradients lie in the first slots, and the other gates' together elsewhere.
   const int joint = cell.joint_gates, others = cell.gates - joint,
             first_other = cell.recurrent_gradient(joint);
-  constexpr int kParts = 4;  // one for the input, two for the state, and the cell's own
+  constexpr int kParts = 3;  // one for the input, and two for the state
   static_assert(kMaxDirections * kParts <= kMaxSmallProducts && kMaxStackLayers * kParts <= kMaxTallProducts);
   std::vector<RowProduct> gradients;
   for (int d = 0; d < layer.directions; ++d) {
@@ -128,7 +128,6 @@ std::vector<RowProduct> list_gradients(const BackwardRecurrence& params) {
     add(slots(0, cell.gates), input_of(layer), grads.weight_ih, grads.bias_ih, 0);
     add(slots(0, joint), previous, grads.weight_hh, grads.bias_hh, 0);
     add(slots(first_other, others), operand, grads.weight_hh, grads.bias_hh, joint);
-    add(slots(cell.first_parameter(), cell.parameters), previous, nullptr, grads.of_cell, 0);
   }
   return gradients;
 }
@@ -204,7 +203,7 @@ void form_input_gradient(Context& context, const BackwardRecurrence& params) {
   if (layer.takes_projection) {
     Repacker repacker(context, layer.dtype);
     repacker.resize(params.grad_gates, {rows, cell.slots, layer.hidden}, params.grad_input,
-                    {rows, cell.gates, layer.hidden});
+                    {rows, cell.inputs(), layer.hidden});
     return repacker.run();
   }
   for (int d = 0; d < layer.directions; ++d) {

@@ -52,7 +52,7 @@ void zero_past_lengths(Context& context, const Layer& layer, void* array, int wi
 ForwardRecurrence begin_forward(Context& context, const ForwardParams& params, const Plan& plan) {
   const Layer& layer = params.layer;
   const CellShape cell = layer.cell_shape;
-  if (layer.takes_projection) return {params, layer.input, cell.gates};
+  if (layer.takes_projection) return {params, layer.input, cell.inputs()};
   if (plan.mma.projects_input) return {params};
   // In training the gates overwrite their own projections.
   void* input_projection = params.gates ? params.gates : allocate_rows(context, layer, cell.gates);

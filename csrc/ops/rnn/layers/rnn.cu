@@ -14,21 +14,20 @@ struct Shapes {
   Shapes(const Layer& layer, int layers) : Shapes(layer, layers * layer.directions, layer.cell_shape.gates) {}
 
   Shapes(const Layer& layer, int recurrences, int gates)
-      : input(layer.takes_projection ? Extents{layer.sequences.rows, gates, layer.hidden}
+      : input(layer.takes_projection ? Extents{layer.sequences.rows, layer.cell_shape.inputs(), layer.hidden}
                                      : Extents{1, layer.sequences.rows, layer.input_size}),
         output{layer.sequences.rows, layer.directions, layer.hidden},
         operand{recurrences, layer.sequences.batch, layer.hidden},
         // A float32 element is copied as two of 16 bits.
         state{recurrences, layer.sequences.batch, layer.hidden * (layer.wide_states ? 2 : 1)},
+        other_states{recurrences * (layer.cell_shape.states - 1), state[1], state[2]},
         first_layer{{gates, layer.hidden, layer.input_size},
                     {gates, layer.hidden, layer.hidden},
                     {1, gates, layer.hidden},
-                    {1, gates, layer.hidden},
-                    {1, layer.cell_shape.parameters, layer.hidden}},
-        upper_layer{first_layer.weight_hh, first_layer.weight_hh, first_layer.bias_ih, first_layer.bias_hh,
-                    first_layer.of_cell} {}
+                    {1, gates, layer.hidden}},
+        upper_layer{first_layer.weight_hh, first_layer.weight_hh, first_layer.bias_ih, first_layer.bias_hh} {}
 
-  Extents input, output, operand, state;
+  Extents input, output, operand, state, other_states;
   Parameters<Extents> first_layer, upper_layer;
 };
 
@@ -61,7 +60,8 @@ class Padding {
         whole_(padded_, layers) {
     const Activation gates =
         layer.cell.kind == CellKind::Plain ? layer.cell.activation : layer.cell.gate_activation;
-    has_bounded_gates_ = gates == Activation::Sigmoid || gates == Activation::Tanh;
+    has_bounded_gates_ =
+        !layer.cell_shape.is_own && (gates == Activation::Sigmoid || gates == Activation::Tanh);
   }
 
   const void* of(const void* array, Extents Shapes::* shape) {
@@ -78,8 +78,7 @@ class Padding {
 
   template <class Pointer>
   StateArrays<Pointer> of(StateArrays<Pointer> states) {
-    for (Pointer& state : states) state = of(state, &Shapes::state);
-    return states;
+    return {of(states[0], &Shapes::state), of(states[1], &Shapes::other_states)};
   }
 
   Parameters<const void*> of(const Parameters<const void*>& own, Parameters<Extents> Shapes::* shapes) {
@@ -89,8 +88,7 @@ class Padding {
     return {before_.resized(own.weight_ih, from.weight_ih, to.weight_ih, has_bounded_gates_),
             before_.resized(own.weight_hh, from.weight_hh, to.weight_hh, has_bounded_gates_),
             before_.resized(own.bias_ih, from.bias_ih, to.bias_ih),
-            before_.resized(own.bias_hh, from.bias_hh, to.bias_hh),
-            before_.resized(own.of_cell, from.of_cell, to.of_cell)};
+            before_.resized(own.bias_hh, from.bias_hh, to.bias_hh)};
   }
 
   Parameters<void*> of(const Parameters<void*>& own, Parameters<Extents> Shapes::* shapes) {
@@ -98,8 +96,7 @@ class Padding {
     return {after_.staged_for(own.weight_ih, from.weight_ih, to.weight_ih),
             after_.staged_for(own.weight_hh, from.weight_hh, to.weight_hh),
             after_.staged_for(own.bias_ih, from.bias_ih, to.bias_ih),
-            after_.staged_for(own.bias_hh, from.bias_hh, to.bias_hh),
-            after_.staged_for(own.of_cell, from.of_cell, to.of_cell)};
+            after_.staged_for(own.bias_hh, from.bias_hh, to.bias_hh)};
   }
 
   Layer of(const Layer& layer) {

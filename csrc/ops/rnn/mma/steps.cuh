@@ -19,7 +19,7 @@ struct ForwardStep {
   // `read(value)` gives an input.
   template <class Read>
   __device__ ForwardStep(const Slots<Cell, Units>& biases, Read read) : slots(biases) {
-    for (int gate = 0; gate < kGates; ++gate) slots[gate] = slots[gate] + read(gate);
+    for (int input = 0; input < Cell::shape().inputs(); ++input) slots[input] = slots[input] + read(input);
   }
 
   // What each gate's product with the state is added to.
@@ -27,36 +27,43 @@ struct ForwardStep {
     return array_of<0, kGates>([&](int gate) { return slots[Cell::shape().recurrent_sum(gate)]; });
   }
 
-  __device__ void finish(const Sums& sums, const States<Cell, Units>& states) {
+  __device__ void finish(auto&& options, const Sums& sums, const States<Cell, Units>& states) {
     for (int gate = 0; gate < kGates; ++gate) slots[Cell::shape().recurrent_sum(gate)] = sums[gate];
-    Cell::template open<kApproximate>(CellOptions::torchs(), slots);
-    next = Cell::template close<kApproximate>(CellOptions::torchs(), slots, states);
+    Cell::template open<kApproximate>(options, slots);
+    next = Cell::template close<kApproximate>(options, slots, states);
   }
 
   __device__ Units result(int value) const { return value == kOutputValue<Cell> ? next[0] : slots[value]; }
 };
 
 // A step's gradients are linear in those of its states. So all of the Cell's arithmetic can run while the
-// exchange is under way, and one multiply-add is left for when it ends.
+// exchange is under way, and one multiply-add is left for when it ends. A cell that reduces must wait
+// instead, since each unit's gradients then depend on all that arrive.
 template <class Cell, class Units>
 struct BackwardStep {
   using Gradients = typename Cell::template Gradients<Units>;
   static constexpr int kGates = Cell::shape().gates, kSums = Cell::shape().sums();
 
+  static constexpr bool kWaits = Cell::shape().reduces;
+
   Units previous;
+  Saved<Cell, Units> saved;
+  States<Cell, Units> carried;
   Gradients grads, slopes;
 
-  // `carried` lacks the part that is on its way through the weights. `read(value)` gives an input.
+  // `partial` lacks the part that is on its way through the weights. `read(value)` gives an input.
   template <class Read>
-  __device__ BackwardStep(States<Cell, Units> carried, const Units& previous, Read read)
-      : previous(previous) {
-    Slots<Cell, Units> saved{};
-    for (int slot = 0; slot < Cell::kSlotsReadBack; ++slot) saved[slot] = read(slot);
+  __device__ BackwardStep(auto&& options, const States<Cell, Units>& partial,
+                          const Constants<Cell, Units>& constants, const Units& previous, Read read)
+      : previous(previous), saved(read_saved<Cell, Units>(constants, read)), carried(partial) {
     carried[0] = carried[0] + read(kGradOutputValue<Cell>);
+    if constexpr (kWaits) return;
+    grads = {options, carried, saved, previous};
+    // The slopes are with respect to the first state alone.
     States<Cell, Units> one{};
     one[0].fill(1);
-    grads = {CellOptions::torchs(), carried, saved, previous};
-    slopes = {CellOptions::torchs(), one, saved, previous};
+    for (int i = 1; i <= Cell::shape().outputs; ++i) saved[Cell::shape().slots - i] = {};
+    slopes = {options, one, saved, previous};
   }
 
   // The end of the exchange is made to depend on these, or the compiler would do the arithmetic only after
@@ -70,7 +77,12 @@ struct BackwardStep {
     return bits;
   }
 
-  __device__ void finish(const Units& received) {
+  __device__ void finish(auto&& options, const Units& received) {
+    if constexpr (kWaits) {
+      carried[0] = carried[0] + received;
+      grads = {options, carried, saved, previous};
+      return;
+    }
     for (int sum = 0; sum < kSums; ++sum) grads.slots[sum] = grads.slots[sum] + slopes.slots[sum] * received;
     for (int i = 0; i < grads.states.size(); ++i)
       grads.states[i] = grads.states[i] + slopes.states[i] * received;

@@ -38,12 +38,14 @@ class Planner {
 
  private:
   void add_persistent() {
-    const int gates = problem_.cell.gates;
+    const CellShape& cell = problem_.cell;
+    const int gates = cell.gates;
+    add_mma();
+    if (cell.reduces) return;
     if (problem_.dtype == DType::Float64)
       return add_teams({.words = few_weight_registers(gates), .width = 1});
-    if (problem_.hidden <= max_warp_units(gates)) add_warp();
+    if (problem_.hidden <= max_warp_units(gates) && !cell.is_own) add_warp();
     const bool is_float = problem_.dtype == DType::Float32;
-    add_mma();
     // The sliced strategies cannot split their weights. Only a cell that cuDNN has must match its error.
     const bool may_round = least_split() == Split::None || !problem_.has_torchs_cell;
     const bool tensor_cores = uses_tensor_cores(problem_.dtype, problem_.allow_tf32, device_) && may_round;
@@ -51,12 +53,14 @@ class Planner {
       const int narrowest = narrowest_owner(on_tensor_cores),
                 widest = widest_owner(gates, words, on_tensor_cores, is_float);
       add_teams({.tensor_cores = on_tensor_cores, .words = words, .width = narrowest});
-      if (widest > narrowest) add_teams({.tensor_cores = on_tensor_cores, .words = words, .width = widest});
+      if (widest > narrowest && cell.extra_values() == 0)
+        add_teams({.tensor_cores = on_tensor_cores, .words = words, .width = widest});
     };
     for (int words : {few_weight_registers(gates), many_weight_registers(gates)}) {
       if (tensor_cores) add_widths(words, true);
       if (is_float || !tensor_cores) add_widths(words, false);
-      if (words == many_weight_registers(gates)) break;  // with five gates, few are as many
+      // With five gates, few are as many. A larger cell than the LSTM has no room for many.
+      if (words == many_weight_registers(gates) || cell.extra_values() > 0) break;
     }
   }
 
@@ -110,6 +114,7 @@ class Planner {
     constexpr std::pair<int, int64_t> kExactUpTo[] = {{192, INT64_MAX}, {256, 31}, {INT32_MAX, 7}};
     if (problem_.dtype != DType::Float32) return Split::None;
     if (!problem_.allow_tf32) return Split::Both;
+    if (problem_.cell.is_own) return Split::None;  // as the matmuls of its loop
     for (const auto& [hidden, batch] : kExactUpTo) {
       if (problem_.hidden <= hidden && problem_.batch <= batch) return Split::Weights;
     }
@@ -127,9 +132,9 @@ class Planner {
           (device_.has_wgmma() || !kernel.shifts_registers()))
         add_mma_kernel(index);
     }
-    if (problem_.layers > 1 || least_split() == Split::Both) return;
+    if (problem_.layers > 1 || least_split() == Split::Both || problem_.cell.reduces) return;
     add_mma_grid();
-    if (device_.has_wgmma() && !problem_.backward) add_mma_wide();
+    if (device_.has_wgmma() && !problem_.backward && !problem_.cell.is_own) add_mma_wide();
   }
 
   void add_mma_kernel(int index) {
@@ -162,7 +167,7 @@ class Planner {
     // That many outlast a read from DRAM and a hand-over. More only delayed a stack's upper layers.
     constexpr int kChunkSteps = 8;
     const int room = device_.shared_per_block - kStaticSharedBytes;
-    if (source_size > (shape.kernel.projects() ? room : 0)) return;
+    if (source_size > (shape.projects() ? room : 0)) return;
     MmaPlan& mma = plan.mma;
     mma.source_bytes = round_up(source_size * size_of(problem_.dtype), kProjectedBytes);
     mma.chunk_rows = std::max(kFragmentSide, kChunkSteps * mma.ring_columns);
@@ -302,6 +307,9 @@ auto remembered_for(const Problem& problem, const DeviceLimits& device, Compute 
                      problem.cell.direct_gates,
                      problem.cell.states,
                      problem.cell.slots,
+                     problem.cell.is_own,
+                     problem.cell.extra_inputs,
+                     problem.cell.reduces,
                      problem.exact_projection,
                      problem.backward,
                      problem.steps,
@@ -379,7 +387,8 @@ Problem problem_of(const Layer& layer, bool backward) {
           .packed = sequences.batch_sizes != nullptr,
           .allow_split = layer.allow_split,
           .exact_projection = layer.dtype == DType::Float32 && (!layer.allow_tf32 || is_narrow),
-          .has_torchs_cell = layer.cell == CellOptions::torchs(layer.cell.kind)};
+          .has_torchs_cell =
+              layer.cell == CellOptions::torchs(layer.cell.kind) && layer.cell_shape.exchanges() == 1};
 }
 
 std::vector<Plan> list_plans(const Problem& problem, const DeviceLimits& device) {

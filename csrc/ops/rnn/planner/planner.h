@@ -32,7 +32,7 @@ struct Problem {
   bool allow_split = false;
   bool exact_projection = false;
   int layers = 1;               // with more, only the plans that take a stack in one launch are wanted
-  bool has_torchs_cell = true;  // tanh and sigmoid, in torch's arrangement
+  bool has_torchs_cell = true;  // tanh and sigmoid in torch's arrangement, or an own cell of one exchange
 
   MatrixShape matrix() const { return {cell.gates, backward}; }
 };

@@ -12,6 +12,8 @@
 
 #include "ops/rnn/common/input_ring.cuh"
 #include "ops/rnn/common/step_values.cuh"
+#include "ops/rnn/sliced/team.cuh"
+#include "ops/rnn/sliced/warp.cuh"
 
 namespace paddle_ops::rnn {
 
@@ -89,8 +91,7 @@ __device__ void run_tile(const ForwardRecurrence& params, const Plan& plan, cons
 #pragma unroll
       for (int gate = 0; gate < kJoint; ++gate) slots[gate] = ring.read(gate) + sums[gate];
 #pragma unroll
-      for (int sum = Cell::shape().first_parameter(); sum < Cell::shape().sums(); ++sum)
-        slots[sum] = biases[sum];
+      for (int input = kGates; input < Cell::shape().inputs(); ++input) slots[input] = ring.read(input);
       Cell::open(options.cell, slots);
     };
     // A step's results are stored during the next one, while its state is on its way to the team.
@@ -113,7 +114,7 @@ __device__ void run_tile(const ForwardRecurrence& params, const Plan& plan, cons
       matrix.template multiply<0, kDirect>(strategy);
       if constexpr (Cell::shape().exchanges() == 2) {
         if (matrix.in_owner_warp()) open_gates(matrix.sums());
-        matrix.send(strategy, std::array<Units, 1>{Cell::operand(slots, states[0])});
+        matrix.send(strategy, std::array<Units, 1>{Cell::operand(cell, slots, states)});
         matrix.template multiply<kDirect, kGates - kDirect>(strategy);
       }
       if (!matrix.in_owner_warp()) continue;
@@ -158,7 +159,9 @@ __device__ void run_tile(const BackwardRecurrence& params, const Plan& plan, con
   }
 
   States<Cell, Units> grad_states{};
+  Constants<Cell, Units> constants{};
   if (owner.is_active) {
+    constants = load_constants<Cell, T, Matrix::kWidth>(layer, owner.in_states(layer));
     grad_states = owner.load_states<T, Cell, Matrix::kWidth>(layer, params.window.carry_at_end(layer),
                                                              params.grad_final_states);
   }
@@ -170,7 +173,7 @@ __device__ void run_tile(const BackwardRecurrence& params, const Plan& plan, con
     for (int step = owner.tile_steps - 1; step >= 0; --step) {
       const bool live = owner.has(step);
       Units previous{};
-      Slots<Cell, Units> saved{};
+      Saved<Cell, Units> saved{};
       typename Cell::template Gradients<Units> grads;
       bool was_reset = false;
       const auto recurrent_gradient = [&](int gate) {
@@ -181,8 +184,7 @@ __device__ void run_tile(const BackwardRecurrence& params, const Plan& plan, con
         ring.await();
         was_reset = resets && ring.flag();
         previous = zero_if(was_reset, ring.read(kOutputValue<Cell>));
-#pragma unroll
-        for (int slot = 0; slot < Cell::kSlotsReadBack; ++slot) saved[slot] = ring.read(slot);
+        saved = read_saved<Cell, Units>(constants, [&](int slot) { return ring.read(slot); });
         auto incoming = grad_states;
         incoming[0] = incoming[0] + ring.read(kGradOutputValue<Cell>);
         grads = {cell, incoming, saved, previous};

@@ -3,9 +3,8 @@
 
 #include "ops/rnn/cells/built_in.cuh"
 #include "ops/rnn/layers/launch_teams.cuh"
+#include "ops/rnn/layers/own_kernel.h"
 #include "ops/rnn/sliced/kernel.cuh"
-#include "ops/rnn/sliced/team.cuh"
-#include "ops/rnn/sliced/warp.cuh"
 
 namespace paddle_ops::rnn {
 
@@ -47,6 +46,15 @@ void with_matrix(const Plan& plan, Body&& body) {
       });
 }
 
+// That Matrix in text, for an own cell, which has no Warp strategy.
+inline std::string matrix_instance(const Plan& plan, DType dtype, MatrixShape shape) {
+  const std::string counts =
+      "MatrixShape{" + std::to_string(shape.gates) + (shape.backward ? ", true}" : ", false}");
+  const std::string product =
+      instance(plan.tensor_cores ? "MmaProduct" : "FmaProduct", element_name(dtype), plan.words, counts);
+  return instance("TeamMatrix", element_name(dtype), product, plan.width, counts);
+}
+
 template <DType kType, class Recurrence>
 void run_sliced(Context& context, const Recurrence& params, const Plan& plan) {
   using T =
@@ -56,13 +64,21 @@ void run_sliced(Context& context, const Recurrence& params, const Plan& plan) {
   constexpr bool kBackward = std::is_same_v<Recurrence, BackwardRecurrence>;
   constexpr bool kHasUsualCopy = sizeof(T) < 8;  // beside float64's exponentials a few branches do not count
   const std::string name = kernel_name(params.layer, persistent_name(plan.strategy, kBackward));
+  const bool is_usual = kHasUsualCopy && Options::of(params.layer, plan).are_usual();
+  const auto run = [&](void (*kernel)(Recurrence, Plan, unsigned, char*)) {
+    launch_teams(context, name.c_str(), kernel, params, plan, plan.l2.bytes(),
+                 plan.l2.is_polled ? uint8_t(kUnwritten) : 0);
+  };
+  if (const CellShape& cell = params.layer.cell_shape; cell.is_own) {
+    const std::string matrix = matrix_instance(plan, kType, {cell.gates, kBackward});
+    return run(
+        own_kernel(context, params.layer, "sliced/kernel.cuh",
+                   instance("persistent", element_name(kType), "Own", matrix, is_usual, name_of(params))));
+  }
   with_cell(params.layer.cell, [&]<class Cell>() {
     with_matrix<T, MatrixShape{Cell::shape().gates, kBackward}>(plan, [&]<class Matrix>() {
-      const auto kernel = Options::of(params.layer, plan).are_usual()
-                              ? persistent<T, Cell, Matrix, kHasUsualCopy, Recurrence>
-                              : persistent<T, Cell, Matrix, false, Recurrence>;
-      launch_teams(context, name.c_str(), kernel, params, plan, plan.l2.bytes(),
-                   plan.l2.is_polled ? uint8_t(kUnwritten) : 0);
+      run(is_usual ? persistent<T, Cell, Matrix, kHasUsualCopy, Recurrence>
+                   : persistent<T, Cell, Matrix, false, Recurrence>);
     });
   });
 }

@@ -115,7 +115,7 @@ class StepUnits {
     if constexpr (Cell::shape().exchanges() == 2) {
       if (step_.pass == Pass::Operand)
         return store_values_if(writes, in_states(static_cast<T*>(step_.operands), sequence),
-                               Cell::operand(slots, states[0]));
+                               Cell::operand(options, slots, states));
     }
 
     const auto next = Cell::close(options, slots, states);

@@ -48,7 +48,7 @@ bool skips_padding(const Layer& layer) {
   // persistent one as a copy of this many weights takes.
   constexpr int64_t kWeightsPerStep = 1 << 20;
   const int64_t weights = int64_t(layer.cell_shape.gates) * layer.hidden * (layer.hidden + layer.input_size);
-  return layer.dtype == DType::Float64 && layer.sequences.steps > 1 &&
+  return layer.dtype == DType::Float64 && !layer.cell_shape.is_own && layer.sequences.steps > 1 &&
          weights >= (layer.sequences.steps - 2) * kWeightsPerStep;
 }
 

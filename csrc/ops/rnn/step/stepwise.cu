@@ -1,194 +1,19 @@
-// The recurrence as a cuBLAS GEMM and a gate kernel a step, or two of each for a cell with two exchanges. A
-// thread owns a few units of one sequence, and only launches synchronise. Two directions run side by side.
-// Any size, type and card.
+// The recurrence as a cuBLAS GEMM and a gate kernel a step, or two of each for a cell with two exchanges.
+// Two directions run side by side. Any size, type and card.
 #include <optional>
 #include <vector>
 
-#include "device/ptx.cuh"
 #include "ops/cast/plan.h"
 #include "ops/rnn/cells/built_in.cuh"
 #include "ops/rnn/layers/layer.h"
+#include "ops/rnn/layers/own_kernel.h"
+#include "ops/rnn/step/gates.cuh"
 #include "runtime/gemm.h"
 #include "runtime/launch.cuh"
 #include "runtime/side_streams.h"
 
 namespace paddle_ops::rnn {
 namespace {
-
-constexpr int kThreads = 128;
-// A pack, but for float64: the exponentials of four units make a step take 5 us instead of 2.
-constexpr int units_per_thread(int element_size) { return element_size == 8 ? 1 : kPackBytes / element_size; }
-
-enum class Phase {
-  Start,   // before the first step. Backward, that step follows in the same launch
-  First,   // a step; with two exchanges, the part before its second GEMM
-  Second,  // the part after it
-};
-
-// What one launch of a gate kernel does.
-struct GateJob {
-  int direction, index;
-  Phase phase;
-  void* state;    // [batch, H]: the state, or its gradient
-  void* sums;     // [batch, G H]: the recurrent sums, or their gradients
-  void* operand;  // [batch, H]: the second exchange's operand, or its gradient
-  void* carry;    // for the states after the first, or their gradients
-};
-
-template <class T, class Cell, int kWidth>
-struct Owner {
-  int64_t sequence;
-  int unit;
-  SequenceRows sequence_rows;
-  T *state, *sums, *operand;
-
-  __device__ Owner(const Layer& layer, const GateJob& job) {
-    const int64_t at = (int64_t(blockIdx.x) * kThreads + threadIdx.x) * kWidth;
-    sequence = at / layer.hidden;
-    unit = at - sequence * layer.hidden;
-    sequence_rows = SequenceRows(layer, job.direction, sequence);
-    state = static_cast<T*>(job.state) + at;
-    sums = static_cast<T*>(job.sums) + sequence * Cell::shape().gates * layer.hidden + unit;
-    operand = static_cast<T*>(job.operand) + at;
-  }
-};
-
-template <class T, class Cell, int kWidth = units_per_thread(sizeof(T))>
-__global__ void __launch_bounds__(kThreads)
-    forward_gates(PADDLE_OPS_GRID_CONSTANT ForwardRecurrence params, GateJob job) {
-  constexpr CellShape kShape = Cell::shape();
-  const Layer& layer = params.layer;
-  await_previous_kernel();
-  const Owner<T, Cell, kWidth> own(layer, job);
-  if (own.sequence >= layer.sequences.batch) return;
-  // The first final state carries that state from step to step. If it is wide, the GEMM reads a rounded copy.
-  const int64_t in_states = state_offset(layer, job.direction, own.sequence, own.unit);
-  const auto carry = [&](int next_step, const States<Cell, Values<T, kWidth>>& states) {
-    const auto carried = zero_if(own.sequence_rows.resets_before(layer, next_step), states);
-    store_values(own.state, carried[0]);
-    if (has_wide_states<T>(layer)) store_state<T>(layer, params.final_states[0], in_states, carried[0]);
-#pragma unroll
-    for (int state = 1; state < kShape.states; ++state) {
-      store_values(in_carry<T>(layer, job.carry, state, in_states), carried[state]);
-      if (!own.sequence_rows.has(next_step))
-        store_state<T>(layer, params.final_states[state], in_states, carried[state]);
-    }
-  };
-  if (job.phase == Phase::Start) {
-    return carry(0, array_of<0, kShape.states>([&](int state) {
-                   return load_state<T, kWidth>(layer, layer.initial_states[state], in_states);
-                 }));
-  }
-  if (!own.sequence_rows.has(job.index)) return;
-
-  const auto in_row = [&](int blocks) {
-    return row_offset(layer, own.sequence_rows.row(job.index), job.direction, blocks, own.unit);
-  };
-  const T* input_projection =
-      static_cast<const T*>(params.input_projection) + in_row(params.projection_blocks);
-  const auto gate_of = [&](const T* row, int gate) {
-    return load_values<kWidth>(row + gates_of<Cell>(layer).offset(gate));
-  };
-  auto slots = load_biases<Cell, T, kWidth>(layer, job.direction, own.unit);
-  const auto states = array_of<0, kShape.states>([&](int state) {
-    return state == 0 ? load_state<T, kWidth>(layer, params.final_states[0], in_states)
-                      : load_values<kWidth>(in_carry<T>(layer, job.carry, state, in_states));
-  });
-  const auto add_products = [&](int first_gate, int end_gate) {
-#pragma unroll
-    for (int gate = first_gate; gate < end_gate; ++gate) {
-      const int recurrent = Cell::shape().recurrent_sum(gate);
-      slots[gate] = slots[gate] + gate_of(input_projection, gate);
-      slots[recurrent] = slots[recurrent] + gate_of(own.sums, gate);
-    }
-  };
-  if constexpr (kShape.exchanges() == 2) {
-    if (job.phase == Phase::First) {
-      add_products(0, kShape.operand_gates);
-      Cell::open(layer.cell, slots);
-      return store_values(own.operand, Cell::operand(slots, states[0]));
-    }
-  }
-
-  add_products(0, kShape.gates);
-  Cell::open(layer.cell, slots);
-  const auto next = Cell::close(layer.cell, slots, states);
-  store_values(static_cast<T*>(params.output) + in_row(1), next[0]);
-  carry(job.index + 1, next);
-  store_slots_if(params.gates, gates_of<Cell>(layer), static_cast<T*>(params.gates) + in_row(kShape.slots),
-                 slots);
-}
-
-// The GEMM after this kernel adds to the state's gradient, so whatever must not reach it is zeroed here.
-template <class T, class Cell, int kWidth>
-__global__ void __launch_bounds__(kThreads)
-    backward_gates(PADDLE_OPS_GRID_CONSTANT BackwardRecurrence params, GateJob job) {
-  using Units = Values<T, kWidth>;
-  constexpr CellShape kShape = Cell::shape();
-  const Layer& layer = params.layer;
-  await_previous_kernel();
-  const Owner<T, Cell, kWidth> own(layer, job);
-  if (own.sequence >= layer.sequences.batch) return;
-  const int64_t in_states = state_offset(layer, job.direction, own.sequence, own.unit);
-  const auto pass_on = [&](int gate, const Units& grad) {
-    store_values(own.sums + gates_of<Cell>(layer).offset(gate), grad);
-  };
-  const auto carry = [&](int next_step, const States<Cell, Units>& grads) {
-    store_values(own.state, grads[0]);
-#pragma unroll
-    for (int state = 1; state < kShape.states; ++state) {
-      store_values(in_carry<T>(layer, job.carry, state, in_states), grads[state]);
-      if (next_step < 0 && params.grad_initial_states[state])
-        store_state<T>(layer, params.grad_initial_states[state], in_states, grads[state]);
-    }
-  };
-  if (job.phase == Phase::Start) {
-    for (int gate = 0; gate < kShape.gates && !own.sequence_rows.has(job.index); ++gate) pass_on(gate, {});
-    carry(own.sequence_rows.length - 1, array_of<0, kShape.states>([&](int state) {
-            return load_state<T, kWidth>(layer, params.grad_final_states[state], in_states);
-          }));
-  }
-  if (!own.sequence_rows.has(job.index)) return;
-
-  const auto in_row = [&](int index, int blocks) {
-    return row_offset(layer, own.sequence_rows.row(index), job.direction, blocks, own.unit);
-  };
-  // A single step's saved gates are padded even where the layer is not.
-  const Gates saved_gates{round_up(layer.hidden, layer.sequences.steps == 1 ? size_multiple(sizeof(T)) : 1),
-                          Cell::swaps_gates(layer.cell)};
-  const T* saved_row = static_cast<const T*>(params.gates) + own.unit +
-                       (own.sequence_rows.row(job.index) * layer.directions + job.direction) * kShape.slots *
-                           saved_gates.hidden;
-  Slots<Cell, Units> saved{};
-#pragma unroll
-  for (int slot = 0; slot < Cell::kSlotsReadBack; ++slot)
-    saved[slot] = load_values<kWidth>(saved_row + saved_gates.offset(slot));
-  const bool was_reset = own.sequence_rows.resets_before(layer, job.index);
-  const Units previous =
-      zero_if(was_reset, job.index > 0 ? load_or_zero<T, kWidth>(params.output, in_row(job.index - 1, 1))
-                                       : load_or_zero<T, kWidth>(layer.initial_operand, in_states));
-  const auto incoming = array_of<0, kShape.states>([&](int state) {
-    return state == 0 ? load_values<kWidth>(own.state) +
-                            load_or_zero<T, kWidth>(params.grad_output, in_row(job.index, 1))
-                      : load_values<kWidth>(in_carry<T>(layer, job.carry, state, in_states));
-  });
-  typename Cell::template Gradients<Units> grads(layer.cell, incoming, saved, previous);
-  if constexpr (kShape.exchanges() == 2) {
-    if (job.phase != Phase::Second) {
-      for (int gate = kShape.direct_gates; gate < kShape.gates; ++gate) pass_on(gate, grads.slots[gate]);
-      return;
-    }
-    grads.add_operand(layer.cell, load_values<kWidth>(own.operand), saved, previous);
-  }
-#pragma unroll
-  for (int gate = 0; gate < kShape.direct_gates; ++gate)
-    pass_on(gate, zero_if(was_reset, grads.slots[kShape.recurrent_gradient(gate)]));
-  carry(job.index - 1, zero_if(was_reset, grads.states));
-  if constexpr (!kShape.has_spare_slot())
-    store_values(static_cast<T*>(params.previous_states) + in_row(job.index, 1), previous);
-  store_slots_if(true, gates_of<Cell>(layer),
-                 static_cast<T*>(params.grad_gates) + in_row(job.index, kShape.slots), grads.slots);
-}
 
 // The sequences that a step's launches cover. In a packed batch they are the first few, rounded up by at most
 // an eighth, since cuBLAS chooses a kernel anew for each count.
@@ -282,16 +107,57 @@ void for_each_direction(Context& context, const Layer& layer, Run run) {
   }
 }
 
-LaunchShape gate_shape(const Layer& layer, int64_t sequences, int width) {
-  return {ceil_div(sequences * layer.hidden, kThreads * width), kThreads};
-}
+// A pack, but for float64: the exponentials of four units make a step take 5 us instead of 2.
+constexpr int units_per_thread(int element_size) { return element_size == 8 ? 1 : kPackBytes / element_size; }
+
+template <class Recurrence>
+class GateKernel {
+ public:
+  GateKernel(Context& context, const Recurrence& params)
+      : context_(context),
+        params_(params),
+        name_(kernel_name(params.layer, kBackward ? "grad_stepwise" : "stepwise")) {
+    const Layer& layer = params.layer;
+    if (layer.cell_shape.is_own) {
+      kernel_ = own_kernel(
+          context, layer, "step/gates.cuh",
+          instance(kBackward ? "backward_gates" : "forward_gates", element_name(layer.dtype), "Own", width_));
+      return;
+    }
+    with_type_and_cell(layer, [&]<class T, class Cell>() {
+      constexpr int kWidest = units_per_thread(sizeof(T));
+      if (layer.hidden % kWidest == 0) width_ = kWidest;
+      if constexpr (kBackward) {
+        kernel_ = width_ == 1 ? backward_gates<T, Cell, 1> : backward_gates<T, Cell, kWidest>;
+      } else {
+        kernel_ = forward_gates<T, Cell, kWidest>;
+      }
+    });
+  }
+
+  void run(const GateJob& job, int64_t sequences) const {
+    const Layer& layer = params_.layer;
+    const int threads = layer.cell_shape.reduces ? layer.hidden : kGateThreads;
+    launch(context_, name_.c_str(), kernel_, {ceil_div(sequences * layer.hidden, threads * width_), threads},
+           params_, job);
+  }
+
+ private:
+  static constexpr bool kBackward = std::is_same_v<Recurrence, BackwardRecurrence>;
+
+  Context& context_;
+  const Recurrence& params_;
+  std::string name_;
+  void (*kernel_)(Recurrence, GateJob);
+  int width_ = 1;
+};
 
 }  // namespace
 
 void run_stepwise(Context& context, const ForwardRecurrence& params) {
   const Layer& layer = params.layer;
   const Sequences& all = layer.sequences;
-  const std::string name = kernel_name(layer, "stepwise");
+  const GateKernel gates(context, params);
   const int direct = layer.cell_shape.direct_gates, others = layer.cell_shape.gates - direct;
   const int steps = steps_to_launch(context, all);
   void* states =
@@ -299,14 +165,7 @@ void run_stepwise(Context& context, const ForwardRecurrence& params) {
   const std::vector<Direction> directions = directions_of(context, layer, states);
   for_each_direction(context, layer, [&](int d) {
     const Direction& own = directions[d];
-    const auto gates = [&](int index, Phase phase, int64_t sequences) {
-      with_type_and_cell(layer, [&]<class T, class Cell>() {
-        launch(context, name.c_str(), forward_gates<T, Cell>,
-               gate_shape(layer, sequences, units_per_thread(sizeof(T))), params, own.job(index, phase));
-      });
-    };
-
-    gates(0, Phase::Start, all.batch);
+    gates.run(own.job(0, Phase::Start), all.batch);
     for (int index = 0; index < steps;) {
       const int64_t sequences = sequences_at(all, index);
       const ScratchScope workspaces(context);
@@ -318,10 +177,10 @@ void run_stepwise(Context& context, const ForwardRecurrence& params) {
                        own.sums(direct, others, sequences), own.options());
       for (; index < steps && sequences_at(all, index) == sequences; ++index) {
         first.run();
-        gates(index, Phase::First, sequences);
+        gates.run(own.job(index, Phase::First), sequences);
         if (!second) continue;
         second->run();
-        gates(index, Phase::Second, sequences);
+        gates.run(own.job(index, Phase::Second), sequences);
       }
     }
   });
@@ -330,7 +189,7 @@ void run_stepwise(Context& context, const ForwardRecurrence& params) {
 void run_stepwise(Context& context, const BackwardRecurrence& params) {
   const Layer& layer = params.layer;
   const Sequences& all = layer.sequences;
-  const std::string name = kernel_name(layer, "grad_stepwise");
+  const GateKernel gates(context, params);
   const int direct = layer.cell_shape.direct_gates, others = layer.cell_shape.gates - direct;
   const int steps = steps_to_launch(context, all);
   // The GEMMs add to the first state's gradient, so it has their type until the end.
@@ -344,17 +203,7 @@ void run_stepwise(Context& context, const BackwardRecurrence& params) {
 
   for_each_direction(context, layer, [&](int d) {
     const Direction& own = directions[d];
-    const auto gates = [&](int index, Phase phase, int64_t sequences) {
-      with_type_and_cell(layer, [&]<class T, class Cell>() {
-        constexpr int kWidest = units_per_thread(sizeof(T));
-        with_constant<1, kWidest>(layer.hidden % kWidest == 0 ? kWidest : 1, [&]<int kWidth>() {
-          launch(context, name.c_str(), backward_gates<T, Cell, kWidth>, gate_shape(layer, sequences, kWidth),
-                 params, own.job(index, phase));
-        });
-      });
-    };
-
-    gates(steps - 1, Phase::Start, all.batch);
+    gates.run(own.job(steps - 1, Phase::Start), all.batch);
     for (int index = steps - 1; index >= 0;) {
       const int64_t sequences = sequences_at(all, index);
       const ScratchScope workspaces(context);
@@ -365,10 +214,10 @@ void run_stepwise(Context& context, const BackwardRecurrence& params) {
         middle.emplace(context, own.sums(direct, others, sequences), own.weight(direct, others),
                        own.operand(sequences), own.options());
       for (; index >= 0 && sequences_at(all, index) == sequences; --index) {
-        if (index < steps - 1) gates(index, Phase::First, sequences);
+        if (index < steps - 1) gates.run(own.job(index, Phase::First), sequences);
         if (middle) {
           middle->run();
-          gates(index, Phase::Second, sequences);
+          gates.run(own.job(index, Phase::Second), sequences);
         }
         if (index > 0 || wanted) last.run();
       }

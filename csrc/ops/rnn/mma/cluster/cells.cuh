@@ -91,6 +91,12 @@ class Cells {
         [&]<class T>(const Owner& owner) { return owner.load_states<T, Cell, 1>(layer_, carry, arrays); });
   }
 
+  __device__ Constants<Cell, Units> load_constants() const {
+    return load<kShape.cell.constants>([&]<class T>(const Owner& owner) {
+      return rnn::load_constants<Cell, T, 1>(layer_, owner.in_states(layer_));
+    });
+  }
+
   __device__ void store_states(void* carry, const StateArrays<void*>& arrays,
                                const States<Cell, Units>& states) const {
     with_narrow_type(layer_.dtype, [&]<class T>() {

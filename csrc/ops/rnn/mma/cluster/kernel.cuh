@@ -6,6 +6,7 @@
 #include "ops/rnn/mma/cluster/gather.cuh"
 #include "ops/rnn/mma/cluster/movers.cuh"
 #include "ops/rnn/mma/cluster/scatter.cuh"
+#include "ops/rnn/mma/cluster/unit_sums.cuh"
 
 namespace paddle_ops::rnn {
 
@@ -16,6 +17,16 @@ __device__ std::array<bool, kWidth> unless(std::array<bool, kWidth> mask,
   return mask;
 }
 
+// What the Cell is called with. This strategy takes the built-in cells only as torch has them.
+template <class Product, MmaShape kShape>
+__device__ auto options_of(const Team<kShape>& team) {
+  if constexpr (kShape.cell.reduces) {
+    return UnitSums<kShape>(team, Product::column(), Product::unit());
+  } else {
+    return CellOptions::torchs();
+  }
+}
+
 template <class Cell, MmaShape kShape>
 __device__ void run_cells(const ForwardRecurrence& params, const Team<kShape>& team) {
   Cells<Cell, kShape> cells(team, Gather<kShape>::column(), Gather<kShape>::unit());
@@ -23,6 +34,7 @@ __device__ void run_cells(const ForwardRecurrence& params, const Team<kShape>& t
   auto states = choose_each(cells.start_anew(), {},
                             cells.load_states(params.window.carry_at_first(), params.layer.initial_states));
   Gather<kShape> product(team);
+  auto options = options_of<Gather<kShape>>(team);
   team.meet();
 
   const bool saves = pin(params.gates != nullptr);
@@ -31,7 +43,7 @@ __device__ void run_cells(const ForwardRecurrence& params, const Team<kShape>& t
     ForwardStep<Cell, UnitsOf<kShape>, kShape.kernel.split == Split::None> step(
         biases, [&](int value) { return cells.read(value); });
     const auto is_live = cells.have(position), is_reset = cells.flags();
-    step.finish(product.receive(step.addends()), states);
+    step.finish(options, product.receive(step.addends()), states);
     product.send({step.next[0]}, unless(is_live, is_reset));
     states = choose_each(is_live, choose_each(is_reset, {}, step.next), states);
     cells.template write<Cell::kSlotsReadBack>(step, saves);
@@ -46,7 +58,9 @@ __device__ void run_cells(const BackwardRecurrence& params, const Team<kShape>& 
   using Product = std::conditional_t<kShape.gathers(), Gather<kShape>, Scatter<kShape>>;
   Cells<Cell, kShape> cells(team, Product::column(), Product::unit());
   auto carried = cells.load_states(params.window.carry_at_end(params.layer), params.grad_final_states);
+  const auto constants = cells.load_constants();
   Product product(team);
+  auto options = options_of<Product>(team);
   team.meet();
 
   constexpr float kNothing = -0.f;  // adding it compiles to no instruction
@@ -59,8 +73,9 @@ __device__ void run_cells(const BackwardRecurrence& params, const Team<kShape>& 
     const auto is_live = cells.have(last - position), was_reset = cells.flags();
     const Units previous =
         choose_each(was_reset, {}, std::array<Units, 1>{cells.read(kOutputValue<Cell>)})[0];
-    BackwardStep<Cell, Units> step(carried, previous, [&](int value) { return cells.read(value); });
-    step.finish(product.receive(no_addend, step.prepared_bits())[0]);
+    BackwardStep<Cell, Units> step(options, carried, constants, previous,
+                                   [&](int value) { return cells.read(value); });
+    step.finish(options, product.receive(no_addend, step.prepared_bits())[0]);
     product.send(step.recurrent(), unless(is_live, was_reset));
     carried = choose_each(is_live, choose_each(was_reset, {}, step.grads.states), carried);
     cells.template write<Cell::shape().sums()>(step);
@@ -81,7 +96,8 @@ __global__ void __launch_bounds__(kMmaShape<Cell, Recurrence, kKernel>.threads()
   constexpr MmaShape kShape = kMmaShape<Cell, Recurrence, kKernel>;
   constexpr MmaKernel kOwn = kShape.kernel;
   // The three warpgroups start with 168 registers a thread.
-  constexpr int kMoverRegisters = kOwn.projects() ? 88 : 56, kCellRegisters = (3 * 168 - kMoverRegisters) / 2;
+  constexpr int kMoverRegisters = kShape.projects() ? 88 : 56,
+                kCellRegisters = (3 * 168 - kMoverRegisters) / 2;
   if constexpr (kOwn.is_lone() ? kHasAsyncCopy : kOwn.shifts_registers() ? kHasSm90a : kHasClusters) {
     const Team<kShape> team(pipeline, plan);
     // The shuffle tells the compiler that a warp does not diverge here.

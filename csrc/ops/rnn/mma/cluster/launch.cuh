@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/rnn/cells/built_in.cuh"
+#include "ops/rnn/layers/own_kernel.h"
 #include "ops/rnn/layers/strategies.h"
 #include "ops/rnn/mma/cluster/kernel.cuh"
 #include "runtime/launch.cuh"
@@ -18,13 +19,19 @@ void run_mma(Context& context, Pipeline<Recurrence> pipeline, const Plan& plan) 
     pipeline.counters = static_cast<unsigned*>(context.scratch(bytes));
     fill_bytes(context, pipeline.counters, bytes, 0);
   }
+  const auto run = [&](void (*kernel)(Pipeline<Recurrence>, Plan)) {
+    launch(context, name.c_str(), kernel, launch_shape_of(plan, first.window), pipeline, plan);
+  };
+  if (first.layer.cell_shape.is_own) {
+    return run(own_kernel(context, first.layer, "mma/cluster/kernel.cuh",
+                          instance("mma_cluster", "Own", name_of(first), plan.mma.kernel)));
+  }
   with_cell(first.layer.cell, [&]<class Cell>() {
     if constexpr (Cell::shape().exchanges() == 1) {
       const auto kernels = []<int... kKernel>(std::integer_sequence<int, kKernel...>) {
         return std::array{mma_cluster<Cell, Recurrence, kKernel>...};
       }(std::make_integer_sequence<int, std::size(kMmaKernels)>());
-      launch(context, name.c_str(), kernels[plan.mma.kernel], launch_shape_of(plan, first.window), pipeline,
-             plan);
+      run(kernels[plan.mma.kernel]);
     }
   });
 }

@@ -20,7 +20,7 @@ class Mover {
         owner_(team.owner(threadIdx.x / kRowMovers & ring_.ring_columns - 1, 0)),
         source_(source_of(team, owner_.direction)),
         projection_(team, source_.size),
-        kept_(kShape.kernel.projects() ? team.pipeline.kept[team.stage] : nullptr) {
+        kept_(kShape.projects() ? team.pipeline.kept[team.stage] : nullptr) {
     owner_.unit += unit();
     units_left_ = pin(params_.layer.hidden - owner_.unit);
   }
@@ -49,7 +49,7 @@ class Mover {
 
   __device__ static Source source_of(const Team<kShape>& team, int direction) {
     const Layer& layer = team.params.layer;
-    if constexpr (!kShape.kernel.projects()) {
+    if constexpr (!kShape.projects()) {
       return {};
     } else if constexpr (kShape.backward) {
       if (team.stage == 0) return {};
@@ -151,7 +151,7 @@ class Mover {
   }
 
   __device__ void widen_inputs(int chunk) const {
-    constexpr int kInputs = kShape.backward ? kShape.ring_values() : kShape.cell.gates;
+    constexpr int kInputs = kShape.backward ? kShape.ring_values() : kShape.cell.inputs();
     for_rows(chunk, [&](int, int, Row row) {
       for_pieces([&](int offset, bool) {
         const auto at = [&](int value) { return row.at(value, unit() + offset); };

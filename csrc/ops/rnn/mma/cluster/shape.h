@@ -23,8 +23,6 @@ struct MmaKernel {
   constexpr bool is_lone() const { return units == depth; }
   constexpr int smallest_hidden() const { return is_lone() ? depth - 31 : std::max(65, depth - 127); }
   constexpr bool takes_16_bit_layers() const { return is_lone() || split == Split::None; }
-  // In a deeper kernel weight_ih would rarely fit, and never paid.
-  constexpr bool projects() const { return depth <= 256; }
   // A block of three warpgroups must move registers from its movers to its cell warps, which takes sm_90a.
   constexpr bool shifts_registers() const { return units > 32 && !is_lone(); }
 };
@@ -61,6 +59,8 @@ struct MmaShape {
   CellShape cell;
   bool backward;
 
+  // In a deeper kernel weight_ih would rarely fit, and never paid.
+  constexpr bool projects() const { return kernel.depth <= 256 && !cell.is_own; }
   constexpr int cell_warps() const { return kernel.units / kCoreSide; }
   constexpr int cell_threads() const { return cell_warps() * kWarpSize; }
   constexpr int threads() const { return cell_threads() + kMoverThreads; }
@@ -89,16 +89,24 @@ struct MmaShape {
   }
   constexpr Fragments fragments() const {
     // With four registers each, these are the most that leave no kernel spilling.
-    const int most_resident = (kernel.shifts_registers() ? 36 : 40) - 2 * (kernel.width - 1);
+    constexpr int kMostCededFragments = 24;
+    const int most_resident = (kernel.shifts_registers() ? 36 : 40) - 2 * (kernel.width - 1) -
+                              std::min(kMostCededFragments, ceil_div(cell.extra_values() * kernel.width, 4));
     return {cell_warps(), depth_steps() * tiles() * (gathers() ? 1 : parts()), most_resident};
   }
 
-  // One of two copies of what the cell warps exchange: an mbarrier, the vectors, and any partial sums.
+  // One of two copies of what the cell warps exchange: mbarriers, the vectors, any partial sums, and the
+  // parts of any sum over units.
   static constexpr int kVectorsAt = 128;
   constexpr int vector_stride() const { return depth_steps() * kFragmentSide + (gathers() ? 0 : kCoreSide); }
   constexpr int partials_at() const { return kVectorsAt + kMmaColumns * vector_stride() * kHalfBytes; }
-  constexpr int exchange_bytes() const {
+  constexpr int unit_sums_at() const {
     return partials_at() + (gathers() ? 0 : kernel.depth * columns() * sizeof(float));
+  }
+  // An odd multiple of eight parts keeps four sequences in different banks.
+  constexpr int unit_sums_stride() const { return round_up(kernel.depth / kCoreSide, kCoreSide) | kCoreSide; }
+  constexpr int exchange_bytes() const {
+    return unit_sums_at() + (cell.reduces ? columns() * unit_sums_stride() * sizeof(float) : 0);
   }
 
   // A ring row has floats for each value of a step (see steps.cuh), a byte of the dropout mask for each unit,

@@ -64,7 +64,8 @@ struct Team {
         params.layer, {.direction = int(job % params.layer.directions), .unit = first_unit()}, staged());
     if constexpr (!kIsLone) {
       for (int copy = 0; copy < 2; ++copy)
-        Mbarrier::init_all(reinterpret_cast<Mbarrier*>(dynamic_shared() + copy * kShape.exchange_bytes()), 1);
+        Mbarrier::init_all(reinterpret_cast<Mbarrier*>(dynamic_shared() + copy * kShape.exchange_bytes()),
+                           1 + kShape.cell.reduces);
       cluster_sync();
     }
   }

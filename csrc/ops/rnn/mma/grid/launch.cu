@@ -1,6 +1,7 @@
 // From a Plan to the MMA grid kernel that it names.
 #include "ops/rnn/cells/built_in.cuh"
 #include "ops/rnn/layers/launch_teams.cuh"
+#include "ops/rnn/layers/own_kernel.h"
 #include "ops/rnn/mma/grid/kernel.cuh"
 
 namespace paddle_ops::rnn {
@@ -12,10 +13,15 @@ void run_mma_grid(Context& context, const Recurrence& params, const Plan& plan) 
       kernel_name(params.layer, kBackward ? "grad_persistent_mma_grid" : "persistent_mma_grid");
   const MmaGridShape shape{params.layer.cell_shape, kBackward, round_up(params.layer.hidden, kGridDepthStep),
                            plan.split};
-  const auto run = [&](auto kernel) {
+  const auto run = [&](void (*kernel)(Recurrence, Plan, unsigned, char*)) {
     launch_teams(context, name.c_str(), kernel, params, plan,
                  shape.team_bytes(ceil_div(plan.columns, kMmaColumns)), 0);
   };
+  if (shape.cell.is_own) {
+    const std::string split = "Split(" + std::to_string(int(shape.split)) + ")";
+    return run(own_kernel(context, params.layer, "mma/grid/kernel.cuh",
+                          instance("mma_grid", "Own", name_of(params), shape.depth, split)));
+  }
   with_cell(params.layer.cell, [&]<class Cell>() {
     if constexpr (Cell::shape().exchanges() == 1) {
       if (shape.split == Split::Weights)

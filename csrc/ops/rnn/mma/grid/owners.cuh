@@ -46,8 +46,9 @@ class TileOwner {
       const auto addends = step.addends();
       partials_.turn_to(group_);
       team_.meet(group_);
-      step.finish(array_of<0, kShape.cell.gates>(
-                      [&](int gate) { return partials_.template sum<1>(gate) + addends[gate]; }),
+      step.finish(CellOptions::torchs(), array_of<0, kShape.cell.gates>([&](int gate) {
+                    return partials_.template sum<1>(gate) + addends[gate];
+                  }),
                   states);
       send({turn.position + 1, turn.tile}, zero_if(!is_live | is_reset, step.next[0]));
       keep(turn.tile, choose(is_live, zero_if(is_reset, step.next), states));
@@ -64,9 +65,14 @@ class TileOwner {
     BiasSums<Cell> bias_sums;
     for_turns([&](Turn turn, const Owner& owner, States<Cell, Units> carried) {
       const bool is_live = owner.has(step_at(turn)), was_reset = ring_.flag();
-      BackwardStep<Cell, Units> step(carried, zero_if(was_reset, ring_.read(kOutputValue<Cell>)),
+      const auto constants = is_live
+                                 ? load_constants<Cell, T, 1>(params_.layer, owner.in_states(params_.layer))
+                                 : Constants<Cell, Units>{};
+      BackwardStep<Cell, Units> step(CellOptions::torchs(), carried, constants,
+                                     zero_if(was_reset, ring_.read(kOutputValue<Cell>)),
                                      [&](int value) { return ring_.read(value); });
-      step.finish(receive({turn.position - 1, turn.tile + int(step.prepared_bits() & zero)}));
+      step.finish(CellOptions::torchs(),
+                  receive({turn.position - 1, turn.tile + int(step.prepared_bits() & zero)}));
       send(turn, bit_cast<Vectors<kShape>>(zero_if(!is_live | was_reset, step.recurrent())));
       const Turn next = turn.next(team_.tiles, groups_);
       if constexpr (kShape.gate_blocks() > 1) gate_sums_.request({next.position - 1, next.tile});

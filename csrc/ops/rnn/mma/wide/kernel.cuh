@@ -56,8 +56,9 @@ __device__ void run_wide(const ForwardRecurrence& params, const Plan& plan) {
       auto& cell = cells[tile] = {};
       if (!is_used(tile)) continue;
       cell = {biases, [&](int gate) { return projected.pair(gate, tile); }};
-      cell.finish(array_of<0, kShape.cell.gates>(
-                      [&](int gate) { return cell.addends()[gate] + recurrent.pair(gate, tile); }),
+      cell.finish(CellOptions::torchs(), array_of<0, kShape.cell.gates>([&](int gate) {
+                    return cell.addends()[gate] + recurrent.pair(gate, tile);
+                  }),
                   states[tile]);
       const auto [rows, resets] = inputs.record(step, tile);
       states[tile] =
