@@ -43,6 +43,8 @@ sanitize-%: $(VENV)/built
 
 # initcheck must see every kernel's writes; the other tools look only at ours.
 sanitize-memcheck sanitize-racecheck sanitize-synccheck: TOOL_FLAGS += --kernel-name kns=paddle_ops
+# racecheck reports false hazards where only some warps share a barrier: see docs/design.md.
+sanitize-racecheck: TOOL_FLAGS += --kernel-name-exclude kns=mma_grid --kernel-name-exclude kns=mma_wide
 sanitize-synccheck: TOOL_FLAGS += --num-cuda-barriers 4096
 # synccheck mixes up the mbarriers of a cluster of over eight blocks, if they share SMs.
 sanitize-synccheck: PATH_FLAGS = --spread-clusters

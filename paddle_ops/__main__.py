@@ -12,6 +12,7 @@ from torch.utils.benchmark import Timer
 
 import paddle_ops as po
 from paddle_ops._loading import build
+from paddle_ops._scan import loop
 
 # Relative to the whole result. Rounding to float16 alone gives up to 0.001.
 _LARGEST_ERROR = 0.005
@@ -36,6 +37,10 @@ def _recurrent(kind: type[torch.nn.GRU | torch.nn.LSTM], name: str, steps: int, 
     return _Case([(steps, 8, 256), *shapes], lambda x, *own: getattr(po, name)(x, None, *own)[0], stock)
 
 
+def _elman_step(weight: Tensor) -> Callable[[Tensor, Tensor], Any]:
+    return lambda h, x: ((x + h @ weight).tanh(),) * 2
+
+
 def _cases(scale: int, device: str) -> dict[str, _Case]:
     width, lengths = [4096], [4 * scale] * 8
     rows, vector, logits = (64 * scale, 4096), (4096,), (scale, 32000)
@@ -58,6 +63,11 @@ def _cases(scale: int, device: str) -> dict[str, _Case]:
             lambda x, w: po.dynamic_gru(x, lengths, w),
             lambda x, w: torch.ops.paddle_ops.dynamic_gru(x, torch.tensor(lengths), w),
             is_torchs=False,
+        ),
+        "scan": _Case(
+            [(4 * scale, 8, 256), (256, 256)],
+            lambda x, w: po.scan(_elman_step(w), torch.zeros_like(x[0]), x)[1],
+            lambda x, w: loop.run(_elman_step(w), torch.zeros_like(x[0]), x, False, None)[1],
         ),
         "softmax": _Case([logits], po.softmax, lambda x: x.softmax(-1)),
         "log_softmax": _Case([logits], po.log_softmax, lambda x: x.log_softmax(-1)),

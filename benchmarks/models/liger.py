@@ -1,7 +1,6 @@
 import copy
 import importlib
 import sys
-from functools import partial
 from typing import Any
 
 from torch import nn
@@ -17,11 +16,25 @@ def with_liger(model: Any, family: str, fuses_head: bool) -> nn.Module:
     patch(model=model.model, fused_linear_cross_entropy=fuses_head, cross_entropy=not fuses_head)
     ligers = [dict(names) for names in patched]
 
-    def install(versions: list[dict[str, Any]], *_: object) -> None:
+    def install(versions: list[dict[str, Any]]) -> None:
         for names, version in zip(patched, versions, strict=True):
             names.update(version)
 
     install(stock)
-    model.register_forward_pre_hook(partial(install, ligers))
-    model.register_forward_hook(partial(install, stock))
+    # A checkpoint calls a layer again, outside the model.
+    running: list[nn.Module] = []
+
+    def enter(module: nn.Module, *_: object) -> None:
+        if not running:
+            install(ligers)
+        running.append(module)
+
+    def leave(*_: object) -> None:
+        running.pop()
+        if not running:
+            install(stock)
+
+    for module in (model, *model.model.model.layers):
+        module.register_forward_pre_hook(enter)
+        module.register_forward_hook(leave, always_call=True)
     return model

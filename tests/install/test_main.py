@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_map
 import paddle_ops as po
 from paddle_ops import __main__ as command
 
-OPS = [name for name in po.__all__ if hasattr(torch.ops.paddle_ops, name)]
+OPS = [name for name in po.__all__ if hasattr(torch.ops.paddle_ops, name) or name == "scan"]
 
 
 def test_each_op_is_checked(capsys):
@@ -16,7 +16,7 @@ def test_each_op_is_checked(capsys):
     assert f"torch {torch.__version__}" in printed
     assert re.search(r"Built for: .*sm_\d+" if torch.version.cuda else "Built for: the CPU only", printed)
     time = r" +\S+ +\d+" if torch.cuda.is_available() else ""
-    assert len(OPS) == 18 and sorted(re.findall(rf"^(\w+) +ok +0\.0\d+{time}", printed, re.M)) == OPS
+    assert len(OPS) == 19 and sorted(re.findall(rf"^(\w+) +ok +0\.0\d+{time}", printed, re.M)) == OPS
 
 
 @pytest.mark.parametrize("op", OPS)

@@ -128,3 +128,10 @@ def test_error_after_2000_steps_is_within_twice_cudnns(tf32, name, dtype, batch,
 def test_both_directions_share_a_launch():
     launched = kernels(po.nn.GRU(8, 128, bidirectional=True).cuda(), randn(50, 4, 8))
     assert sum(name.startswith("gru") for name in launched) == 1
+
+
+def test_resets_take_an_agents_float_flags(computing_device):
+    gru, x = po.nn.GRU(4, 8, device=computing_device), randn(6, 3, 4, device=computing_device)
+    dones = x[..., 0] > 0
+    assert torch.equal(gru(x, resets=dones.float())[0], gru(x, resets=dones)[0])
+    assert not torch.equal(gru(x, resets=dones.float())[0], gru(x)[0])

@@ -314,7 +314,9 @@ void run_tall_products(Context& context, DType dtype, bool allow_tf32, std::span
   const int64_t rows = products[0].a.rows;
   const int64_t most_parts =
       std::max<int64_t>(1, kBlocksPerSm * context.device.sm_count / count_tiles(products));
-  const int64_t part_rows = std::max(kFewestPartRows, ceil_div(rows, most_parts)),
+  // A thread adds a part's rows in turn. With four times as many, exact float32 had five times torch's error.
+  const int64_t most_part_rows = dtype == DType::Float32 && !allow_tf32 ? 8 * kFewestPartRows : INT32_MAX;
+  const int64_t part_rows = std::clamp(ceil_div(rows, most_parts), kFewestPartRows, most_part_rows),
                 parts = ceil_div(rows, part_rows);
 
   const ScratchScope scope(context);

@@ -109,7 +109,6 @@ __global__ void __launch_bounds__(kMmaShape<Cell, Recurrence, kKernel>.threads()
       const DType dtype = kOwn.takes_16_bit_layers() ? team.params.layer.dtype : DType::Float32;
       with_narrow_type(dtype, [&]<class T>() { Mover<Cell, kShape, T>(team).run(); });
     }
-    team.meet();  // for racecheck, which may forget the barriers of a warp that has exited
   }
 }
 

@@ -71,8 +71,9 @@ struct Team {
   }
 
   __device__ static char* staged() { return dynamic_shared() + kShape.staged_at(); }
-  // Both roles meet once the weights have left the ring's room, and then between chunks.
-  __device__ static void meet() { sync_roles<kShape.threads()>(1); }
+  // Both roles meet once the weights have left the ring's room, and then between chunks. They do so twice
+  // for racecheck, which overlooks one barrier of all threads if it follows a barrier of one role.
+  __device__ static void meet() { sync_roles<kShape.threads()>(1), sync_roles<kShape.threads()>(1); }
 
   __device__ int first_unit() const { return rank * kShape.kernel.units; }
   __device__ Owner owner(int column, int unit) const {
