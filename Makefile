@@ -43,13 +43,13 @@ sanitize-%: $(VENV)/built
 
 # initcheck must see every kernel's writes; the other tools look only at ours.
 sanitize-memcheck sanitize-racecheck sanitize-synccheck: TOOL_FLAGS += --kernel-name kns=paddle_ops
-# racecheck reports false hazards where only some warps share a barrier: see docs/design.md.
-sanitize-racecheck: TOOL_FLAGS += --kernel-name-exclude kns=mma_grid --kernel-name-exclude kns=mma_wide
 sanitize-synccheck: TOOL_FLAGS += --num-cuda-barriers 4096
 # synccheck mixes up the mbarriers of a cluster of over eight blocks, if they share SMs.
 sanitize-synccheck: PATH_FLAGS = --spread-clusters
 # racecheck crashes at cuBLAS's Hopper kernels, and initcheck does not see what they write.
 sanitize-racecheck sanitize-initcheck: PATH_FLAGS = --skip-gemms
+# racecheck also reports false hazards where only some warps share a barrier: see docs/design.md.
+sanitize-racecheck: PATH_FLAGS += --paths '^(?!.*mma_(grid|wide))'
 
 lint: $(VENV)/torch
 	$(BIN)/pip install --quiet 'ruff~=0.17.8' 'mypy~=2.5.0' 'clang-format~=23.1'
