@@ -214,6 +214,8 @@ class Lowering:
         ]
 
     def _cat(self, value: Value, parts: Sequence[Value], dim: int = 0) -> Blocks:
+        if len(parts) == 1:
+            return self.blocks(parts[0], value.shape)
         dim, grid = dim % len(value.shape), self._grid(value.shape)
         if dim < self._batch_rank(value.shape):
             raise Unfusable("mixes the sequences of its batch")

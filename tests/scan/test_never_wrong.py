@@ -145,3 +145,15 @@ def test_bad_input_gets_a_clear_error(operands, change, error, message):
     layer, init, xs = operands
     with pytest.raises(error, match=message):
         po.scan(**{"step": layer.step, "init": init, "xs": xs} | change)
+
+
+@pytest.mark.parametrize("converts", [False, True])
+def test_torchs_cell_module_is_fused_converted_or_not(operands, converts):
+    _, init, xs = operands
+    cell = nn.LSTMCell(8, 8).to(xs)
+    cell = po.convert(cell) if converts else cell
+
+    def step(state, x):
+        return (cell(x, state),) * 2
+
+    torch.testing.assert_close(fused(step, (init, init), xs), loop(step, (init, init), xs))
