@@ -138,7 +138,7 @@ class ColumnSlice {
 
   int64_t position_, offset_;  // of the thread's first element of the chunk: on the axis, and in the tensor
   int length_, chunk_start_ = 0;  // within the block's slice
-  int owned_, held_;  // the positions from the thread's first to the slice's end
+  int owned_, held_;              // the positions from the thread's first to the slice's end
 };
 
 // One column of a chunk.
