@@ -41,7 +41,7 @@ struct Job {
 
 using Jobs = JobTable<Job, kMaxTallProducts>;
 
-__device__ int warp() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
+[[maybe_unused]] __device__ int warp() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
 
 // A tile's place in its product, and how its block is laid out.
 struct Tile {
