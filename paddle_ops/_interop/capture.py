@@ -18,6 +18,7 @@ from torch.compiler import is_dynamo_compiling
 from paddle_ops._interop.internals import flatten, unflatten
 from paddle_ops._loading import extension
 from paddle_ops._scan import fusion, loop
+from paddle_ops._scan.terms import post_order
 
 Step = Callable[[Any, Any], Any]
 
@@ -164,16 +165,9 @@ def _extract(
     module: fx.GraphModule, inputs: Sequence[fx.Node], output: Any, also: Iterable[fx.Node] = ()
 ) -> Any:
     """The function from some nodes to others, which runs `also` for their effects."""
-    needed: set[fx.Node] = set()
-
-    def visit(node: fx.Node) -> fx.Node:
-        if node not in needed and node not in inputs:
-            needed.add(node)
-            for operand in node.all_input_nodes:
-                visit(operand)
-        return node
-
-    fx.map_arg((output, list(also)), visit)
+    roots = [*also]
+    fx.map_arg(output, roots.append)
+    needed = {*post_order(roots, lambda node: [] if node in inputs else node.all_input_nodes)} - {*inputs}
     graph = fx.Graph()
     copies = {node: graph.placeholder(node.name) for node in inputs}
     for node in module.graph.nodes:

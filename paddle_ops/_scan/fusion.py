@@ -29,13 +29,9 @@ def _describe(tensor: Any, skipped_axes: int = 0) -> Hashable:
     """Under a compiler this fixes each size, but the count of steps."""
     if isinstance(tensor, Tensor):
         return tuple(map(int, tensor.shape[skipped_axes:])), tensor.dtype, tensor.device
-    return (
-        int(tensor)
-        if isinstance(tensor, torch.SymInt)
-        else float(tensor)
-        if isinstance(tensor, torch.SymFloat)
-        else tensor
-    )
+    if isinstance(tensor, torch.SymInt):
+        return int(tensor)
+    return float(tensor) if isinstance(tensor, torch.SymFloat) else tensor
 
 
 class CapturedStep:

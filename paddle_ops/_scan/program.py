@@ -60,7 +60,6 @@ class _Stage:
     def __init__(self, wanted: Sequence[Value], is_known: Callable[[Value], bool]) -> None:
         values = ancestors(wanted, is_known)
         missing = [value for value in values if not is_known(value)]
-        self.values = values
         self.constant = [value for value in missing if value.varies == Varies.NEVER]
         self.varying = [value for value in missing if value.varies != Varies.NEVER]
         self.given = [value for value in values if is_known(value) and value.varies != Varies.NEVER]
@@ -136,6 +135,23 @@ class Program:
         self.generated = generate(own.cell, self.is_padded)
         cells[self.generated.source] = own.cell
 
+        # Neighbouring blocks of one tensor are handed over together.
+        inputs = [[each for each in gate.addends if not _is_bias(each)] for gate in own.gates]
+        biases = [
+            [Source(each.value, (1,), (1,), each.block) for each in gate.addends if _is_bias(each)]
+            for gate in own.gates
+        ]
+        self.input_runs = _runs(inputs + [[each] for each in own.extra_inputs], _all_moved)
+        self.bias_runs = _runs(biases, _all_moved) if any(biases) else []
+        self.weight_runs = _runs(own.columns(), Columns.moved)
+        self.constant_runs = _runs(own.constants, Source.moved)
+
+    def blocks_in(self, value: Value, rows: int) -> tuple[int, int]:
+        """How many blocks each of its rows has, and their width: the units, or one value for all of them."""
+        size = math.prod(value.shape) // rows
+        width = 1 if size == 1 or value.shape[-1] == 1 else self.units
+        return size // width, width
+
     def run(
         self,
         captured: Sequence[Any],
@@ -200,11 +216,10 @@ class Program:
         """From blocks `[*leading, rows, units]` back to tensors."""
         remaining, results = iter(blocks), []
         for value in values:
-            size = math.prod(value.shape) // self.rows
-            width = 1 if size == 1 or value.shape[-1] == 1 else self.units
+            count, width = self.blocks_in(value, self.rows)
             own = [
                 block if width == self.units else block[..., :1]
-                for block in itertools.islice(remaining, size // width)
+                for block in itertools.islice(remaining, count)
             ]
             joined = own[0] if len(own) == 1 else torch.cat(own, -1)
             results.append(_cast(_reshaped(joined, (*leading, *value.shape)), value.dtype))
@@ -225,46 +240,35 @@ class _Operands:
         """Some neighbouring ones, as `[steps, rows, count, units]`. A constant lacks the steps."""
         tensor, is_constant = self.known[source.value], source.value.varies == Varies.NEVER
         leading = () if is_constant else (self.steps,)
-        size = math.prod(source.value.shape) // math.prod(source.own_batch)
-        width = 1 if size == 1 or source.value.shape[-1] == 1 else self.units
-        tensor = tensor.reshape(*leading, *source.own_batch, size // width, width)
-        if count < size // width:
+        held, width = self.program.blocks_in(source.value, math.prod(source.own_batch))
+        tensor = tensor.reshape(*leading, *source.own_batch, held, width)
+        if count < held:
             tensor = tensor.narrow(-2, source.block, count)
         if source.is_ahead:
             tensor = tensor.roll(1 if self.reverse else -1, 0)
-        if (
-            not tensor.is_cuda or tensor.dtype != self.program.dtype
-        ):  # a step may close over a scalar on the CPU
+        # A step may close over a scalar on the CPU.
+        if not tensor.is_cuda or tensor.dtype != self.program.dtype:
             tensor = tensor.to(**self.options)
         tensor = _expanded(tensor, (*leading, *source.batch, count, self.units))
         return tensor if len(source.batch) == 1 else tensor.reshape(*leading, self.rows, count, self.units)
 
-    def _sums(
-        self,
-        addends: Sequence[Sequence[Source]],
-        shape: tuple[int, ...],
-    ) -> Tensor:
-        """A block for each list of addends, as `[*shape, blocks, units]`."""
+    def _sums(self, runs: Sequence[tuple[Sequence[Source], int]], shape: tuple[int, ...]) -> Tensor:
+        """The blocks of each run's addends, added up, as `[*shape, blocks, units]`."""
         parts = []
-        for first, count in _runs(addends, lambda own, distance: [each.moved(distance) for each in own]):
+        for first, count in runs:
             terms = [self._blocks(source, count) for source in first] or [torch.zeros((), **self.options)]
             parts.append(_expanded(sum(terms[1:], terms[0]), (*shape, count, self.units)))
         return parts[0] if len(parts) == 1 else torch.cat(parts, -2)
 
     def inputs(self) -> Tensor:
-        addends = [[each for each in gate.addends if not _is_bias(each)] for gate in self.own.gates]
-        return self._sums(addends + [[each] for each in self.own.extra_inputs], (self.steps, self.rows))
+        return self._sums(self.program.input_runs, (self.steps, self.rows))
 
     def bias(self) -> Tensor | None:
-        addends = [
-            [Source(each.value, (1,), (1,), each.block) for each in gate.addends if _is_bias(each)]
-            for gate in self.own.gates
-        ]
-        return self._sums(addends, (1,)).flatten() if any(addends) else None
+        return self._sums(self.program.bias_runs, (1,)).flatten() if self.program.bias_runs else None
 
     def weight(self) -> Tensor:
         parts = []
-        for (weight, index), count in _runs(self.own.columns(), Columns.moved):
+        for (weight, index), count in self.program.weight_runs:
             rows = self.known[weight].t()
             if weight.shape[1] == 1:
                 rows = rows.expand(self.units, -1)
@@ -290,7 +294,7 @@ class _Operands:
             leaves = {Term("state", data=index): block for index, block in enumerate(blocks)}
             leaves |= {term: self._at_first_step(term.data, lengths) for term in self.program.operand_sources}
             ordered = evaluate([self.own.first_operand], leaves, blocks[0]) + ordered
-        for source, count in _runs(self.own.constants, Source.moved):
+        for source, count in self.program.constant_runs:
             ordered += self._blocks(source, count).unbind(1)
         return torch.stack([*ordered, torch.ones_like(blocks[0])] if self.program.is_padded else ordered)
 
@@ -323,6 +327,10 @@ def _apart(blocks: Tensor) -> Sequence[Tensor]:
 
 def _is_bias(source: Source) -> bool:
     return source.value.varies == Varies.NEVER and math.prod(source.own_batch) == 1
+
+
+def _all_moved(sources: Sequence[Source], blocks: int) -> list[Source]:
+    return [each.moved(blocks) for each in sources]
 
 
 def _runs(items: Sequence[Any], moved: Callable[[Any, int], Any]) -> list[tuple[Any, int]]:

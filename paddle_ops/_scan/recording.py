@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from paddle_ops._interop.internals import FakeDispatchMode, leaves_of, map_instances, writes_in_place
+from paddle_ops._scan.terms import post_order
 
 aten = torch.ops.aten
 
@@ -47,17 +48,7 @@ class Value:
 
 def ancestors(roots: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False) -> list[Value]:
     """These and all that they depend on, each after its operands, up to the values that `stop` it."""
-    found: dict[Value, None] = {}
-
-    def visit(value: Value) -> None:
-        if value not in found:
-            for operand in [] if stop(value) else value.operands():
-                visit(operand)
-            found[value] = None
-
-    for root in roots:
-        visit(root)
-    return list(found)
+    return post_order(roots, lambda value: [] if stop(value) else value.operands())
 
 
 def replay(values: Sequence[Value], known: Mapping[Value, Any]) -> dict[Value, Any]:

@@ -6,10 +6,12 @@ Truth values are the numbers 0 and 1.
 import math
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+
+Node = TypeVar("Node")
 
 
 class Term:
@@ -21,10 +23,7 @@ class Term:
     data: Any
 
     def __new__(cls, kind: str, *given: "Term | float", data: Hashable = None) -> "Term":
-        # As text, -0.0 differs from 0.0, and NaN equals itself.
-        operands = tuple(
-            each if isinstance(each, Term) else Term("number", data=repr(float(each))) for each in given
-        )
+        operands = tuple(each if isinstance(each, Term) else number(each) for each in given)
         term = object.__new__(cls)
         term.kind, term.operands, term.data = kind, operands, data
         return cls._all.setdefault((kind, operands, data), term)
@@ -49,7 +48,8 @@ class Term:
 
 
 def number(value: float) -> Term:
-    return Term("neg", value).operands[0]
+    """As text, -0.0 differs from 0.0, and NaN equals itself."""
+    return Term("number", data=repr(float(value)))
 
 
 def where(condition: Term, if_true: Term | float, if_false: Term | float) -> Term:
@@ -152,19 +152,23 @@ PRIMITIVES = {
 }
 
 
-def in_order(roots: Iterable[Term]) -> list[Term]:
+def post_order(roots: Iterable[Node], operands_of: Callable[[Node], Iterable[Node]]) -> list[Node]:
     """These and all that they depend on, each after its operands."""
-    found: dict[Term, None] = {}
+    found: dict[Node, None] = {}
 
-    def visit(term: Term) -> None:
-        if term not in found:
-            for operand in term.operands:
+    def visit(node: Node) -> None:
+        if node not in found:
+            for operand in operands_of(node):
                 visit(operand)
-            found[term] = None
+            found[node] = None
 
     for root in roots:
         visit(root)
     return list(found)
+
+
+def in_order(roots: Iterable[Term]) -> list[Term]:
+    return post_order(roots, lambda term: term.operands)
 
 
 def substitute(roots: Sequence[Term], replacements: Mapping[Term, Term]) -> list[Term]:
