@@ -40,13 +40,6 @@ def test_threads_that_share_a_projected_lstm_get_the_same_gradients():
         assert sum(pool.map(count_wrong, range(8))) == 0
 
 
-@pytest.fixture
-def process_group(tmp_path):
-    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
-    yield
-    torch.distributed.destroy_process_group()
-
-
 HOLD_SMS = """
 __device__ long long nanoseconds() {
   long long now;

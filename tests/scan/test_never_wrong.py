@@ -159,16 +159,12 @@ def test_torchs_cell_module_is_fused_converted_or_not(operands, converts):
     torch.testing.assert_close(fused(step, (init, init), xs), loop(step, (init, init), xs))
 
 
-def test_under_distributed_data_parallel(operands, tmp_path):
+def test_under_distributed_data_parallel(operands, process_group):
     layer, init, xs = operands
     layer.forward = lambda xs: fused(layer.step, init, xs)[1]
     want = torch.autograd.grad(loop(layer.step, init, xs)[1].sum(), list(layer.parameters()))
-    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
-    try:
-        parallel = nn.parallel.DistributedDataParallel(layer)
-        for _ in range(3):
-            parallel.zero_grad()
-            parallel(xs).sum().backward()
-    finally:
-        torch.distributed.destroy_process_group()
+    parallel = nn.parallel.DistributedDataParallel(layer)
+    for _ in range(3):
+        parallel.zero_grad()
+        parallel(xs).sum().backward()
     torch.testing.assert_close([each.grad for each in layer.parameters()], want)
