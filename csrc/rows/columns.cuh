@@ -67,7 +67,7 @@ class ColumnSlice {
   __device__ bool owns(int step) const { return distance(step) < owned_; }
   __device__ bool holds(int step) const { return distance(step) < held_; }
 
-  // What the thread does not hold becomes `fill`. On the way down, this also asks L2 for the next chunk.
+  // What the thread does not hold becomes `fill`.
   template <class T>
   __device__ Steps<T> load(const void* tensor, Accumulator<T> fill) const {
     Steps<T> steps;
