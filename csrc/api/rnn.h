@@ -175,7 +175,7 @@ struct Layer {
 };
 
 // The kernels and GEMMs work on whole packs. Other sizes run padded with zeros.
-constexpr int size_multiple(int element_size) { return element_size == 2 ? 8 : 4; }
+constexpr int size_multiple(int element_size) { return kPackBytes / element_size; }
 constexpr int size_multiple(DType dtype) { return size_multiple(size_of(dtype)); }
 
 constexpr Layer with_whole_packs(Layer layer) {

@@ -63,7 +63,7 @@ def test_a_stacks_parameter_gradients_share_a_launch(name, tf32):
 @every_layer
 @pytest.mark.parametrize("layers", [1, 3])
 @pytest.mark.parametrize("bidirectional", [False, True])
-@pytest.mark.parametrize(("steps", "size", "hidden"), [(2, 5, 7), (2, 3, 8), (2, 8, 6), (3, 601, 777)])
+@pytest.mark.parametrize(("steps", "size", "hidden"), [(2, 5, 7), (2, 3, 8), (2, 8, 9), (3, 601, 777)])
 def test_a_few_steps_in_float64_run_without_padding(name, layers, bidirectional, steps, size, hidden):
     ours, stock = (
         each.cuda().double() for each in twins(name, size, hidden, layers, bidirectional=bidirectional)
@@ -72,6 +72,19 @@ def test_a_few_steps_in_float64_run_without_padding(name, layers, bidirectional,
     assert "repack" not in kernels(results, ours, [x], x)
     for given in (lambda: x, lambda: pack_padded_sequence(x, [steps, steps, 1])):
         torch.testing.assert_close(*(results(module, [x], given()) for module in (ours, stock)))
+
+
+@pytest.mark.gpu
+@every_layer
+@pytest.mark.parametrize("bidirectional", [False, True])
+@pytest.mark.parametrize("hidden", [2, 10, 102, 338])
+def test_even_sizes_in_float64_are_whole_packs(name, bidirectional, hidden):
+    ours, stock = (each.cuda().double() for each in twins(name, 6, hidden, 2, bidirectional=bidirectional))
+    x = randn(9, 5, 6, dtype=torch.float64).requires_grad_()
+    for rank in range(6):
+        with plan_rank(rank):
+            assert "repack" not in kernels(results, ours, [x], x)
+            torch.testing.assert_close(*(results(module, [x], x) for module in (ours, stock)))
 
 
 @pytest.mark.gpu

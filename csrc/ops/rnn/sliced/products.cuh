@@ -38,10 +38,10 @@ class FmaProduct {
     for (int gate = 0; gate < kShape.gates; ++gate) {
       const T* row = weight + int64_t(gates.offset(gate) + unit) * gates.hidden + slice_ * kDepth;
 #pragma unroll
-      for (int k = 0; k < kDepth; k += 4) {
-        Pack<T, 4> pack{};
-        if (unit < gates.hidden && slice_ * kDepth + k < gates.hidden) pack = load_pack<4>(row + k);
-        weights_[gate][k / 4] = widen(pack);
+      for (int k = 0; k < kDepth; k += kLoaded) {
+        Pack<T, kLoaded> pack{};
+        if (unit < gates.hidden && slice_ * kDepth + k < gates.hidden) pack = load_pack<kLoaded>(row + k);
+        weights_[gate][k / kLoaded] = widen(pack);
       }
     }
   }
@@ -57,12 +57,12 @@ class FmaProduct {
       const Real* operands = operands_.at<Real>(buffer + column * plan.operand_stride);
       Real sums[kCount * kChains] = {};
 #pragma unroll
-      for (int k = 0; k < kDepth; k += 4) {
+      for (int k = 0; k < kDepth; k += kLoaded) {
 #pragma unroll
         for (int g = 0; g < kCount; ++g) {
-          const auto operand = load_values<4>(operands + (kShape.backward ? g : 0) * kDepth + k);
-          for (int e = 0; e < 4; ++e)
-            sums[g + e % kChains * kCount] += weights_[kFirst + g][k / 4][e] * operand[e];
+          const auto operand = load_values<kLoaded>(operands + (kShape.backward ? g : 0) * kDepth + k);
+          for (int e = 0; e < kLoaded; ++e)
+            sums[g + (k + e) % kChains * kCount] += weights_[kFirst + g][k / kLoaded][e] * operand[e];
         }
       }
       for (int chain = kCount; chain < kCount * kChains; ++chain) sums[chain % kCount] += sums[chain];
@@ -78,11 +78,11 @@ class FmaProduct {
 
  private:
   static constexpr int kDepth = kSliceBytes / sizeof(Real), kVectors = kShape.vectors(),
-                       kPlaces = kShape.sum_places();
-  static_assert(kDepth % 4 == 0 && kShape.gates * kSliceBytes == kWords * sizeof(uint32_t),
-                "each gate gets whole loads of four");
+                       kPlaces = kShape.sum_places(), kLoaded = kPackWidth<Real>;
+  static_assert(kDepth % kLoaded == 0 && kShape.gates * kSliceBytes == kWords * sizeof(uint32_t),
+                "each gate gets whole packs");
 
-  Values<T, 4> weights_[kShape.gates][kDepth / 4];
+  Values<T, kLoaded> weights_[kShape.gates][kDepth / kLoaded];
   int unit_, slice_;
   PinnedShared operands_, partials_;
 };
