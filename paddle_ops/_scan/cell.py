@@ -9,11 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from paddle_ops._loading import extension
 from paddle_ops._scan.lowering import Columns, Source
 from paddle_ops._scan.recording import Unfusable, Varies
 from paddle_ops._scan.terms import Term, evaluate, in_order, number, substitute
-
-MOST_GATES = 5
 
 
 class Counts(NamedTuple):
@@ -99,8 +98,8 @@ def _find_rounds(roots: Sequence[Term]) -> list[list[Term]]:
             rounds.setdefault(term.operands[0], []).append(term)
     if len(rounds) > 2:
         raise Unfusable(f"has {len(rounds)} rounds of products, where two is the most")
-    if (count := sum(map(len, rounds.values()))) > MOST_GATES:
-        raise Unfusable(f"has products for {count} gates, where {MOST_GATES} is the most")
+    if (count := sum(map(len, rounds.values()))) > extension.max_gates:
+        raise Unfusable(f"has products for {count} gates, where {extension.max_gates} is the most")
     # In the weights' own order, those need no copy.
     weights = [product.data.weight for products in rounds.values() for product in products]
     return [

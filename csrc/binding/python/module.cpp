@@ -129,6 +129,9 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("connect", connect);
   module.attr("activations") = binding::kActivationNames;
   module.attr("reductions") = binding::kReductionNames;
+  module.attr("max_gates") = rnn::kMaxGates;
+  module.attr("max_reduced_units") = rnn::kMaxReducedUnits;
+  module.def("size_multiple", py::overload_cast<int>(rnn::size_multiple));
   module.def("may_be_recomputed", binding::may_be_recomputed);
   module.def("begin_override", binding::begin_override);
   module.def("end_override", binding::end_override);

@@ -1,17 +1,18 @@
-// Describes a recurrent call to the kernels, and keeps alive the copies that this takes.
+// Describes a recurrent call to the kernels.
 #pragma once
 
 #include <numeric>
 
 #include "binding/common/context.h"
 #include "binding/rnn/call.h"
+#include "binding/rnn/held_arrays.h"
 #include "binding/rnn/precision.h"
 
 namespace paddle_ops::binding {
 
-class RnnOperands {
+class RnnOperands : HeldArrays {
  public:
-  RnnOperands(const Checks& check, const RnnCall& call) : check_(check), call_(call) {
+  RnnOperands(const Checks& check, const RnnCall& call) : HeldArrays(check, call.input), call_(call) {
     const RnnOptions& options = call.options;
     const at::ScalarType dtype = call.input.scalar_type();
     TORCH_CHECK(!options.wide_states || dtype == at::kBFloat16, check.op,
@@ -32,8 +33,7 @@ class RnnOperands {
     layer.allow_split = call_.options.is_cell_module ? matmul_allows_tf32() : rnn_allows_tf32();
     layer.allow_tf32 = layer.allow_split && !torch_is_exact(layer, options.is_cell_module);
     rnn::Sequences& all = layer.sequences;
-    layer.input =
-        hold("input", call.input, dtype, all.rows * (layer.takes_projection ? gates : layer.input_size));
+    layer.input = hold("input", call.input, all.rows * (layer.takes_projection ? gates : layer.input_size));
     TORCH_CHECK(present(call.cx) == (options.is_lstm() && present(call.hx)), check.op,
                 ": an LSTM takes both states or neither, and the other cells one");
     layer.initial_states = {states("hx", call.hx), states("cx", call.cx)};
@@ -49,10 +49,9 @@ class RnnOperands {
       const bool is_first_layer = i < layer.directions;
       // By way of a reference: GCC 12 miscompiles a braced list that is assigned to a conditional.
       auto& parameters = is_first_layer ? layer.parameters[i] : stack.parameters[i - 1];
-      parameters = {
-          hold("weight_ih", own.weight_ih, dtype, gates * (is_first_layer ? layer.input_size : hidden)),
-          hold("weight_hh", own.weight_hh, dtype, gates * hidden), hold("bias_ih", own.bias_ih, dtype, gates),
-          hold("bias_hh", own.bias_hh, dtype, gates)};
+      parameters = {hold("weight_ih", own.weight_ih, gates * (is_first_layer ? layer.input_size : hidden)),
+                    hold("weight_hh", own.weight_hh, gates * hidden), hold("bias_ih", own.bias_ih, gates),
+                    hold("bias_hh", own.bias_hh, gates)};
     }
     stack.layers = options.layers;
     stack.kept =
@@ -69,21 +68,13 @@ class RnnOperands {
 
   // The address of an array [rows, width].
   const void* rows(const char* name, const MaybeTensor& tensor, int64_t width) {
-    return hold(name, tensor, call_.input.scalar_type(), layer.sequences.rows * width);
+    return hold(name, tensor, layer.sequences.rows * width);
   }
 
   rnn::Layer layer;
   rnn::Stack stack{};
 
  private:
-  const void* hold(const MaybeTensor& tensor) { return data(held_.emplace_back(aligned(tensor))); }
-
-  const void* hold(const char* name, const MaybeTensor& tensor, at::ScalarType dtype, int64_t count) {
-    if (!present(tensor)) return nullptr;
-    check_.holds(name, tensor, call_.input, dtype, count);
-    return hold(tensor);
-  }
-
   static int checked_steps(int64_t steps) { return c10::checked_convert<int>(steps, "the number of steps"); }
 
   rnn::Sequences padded() const {
@@ -120,9 +111,7 @@ class RnnOperands {
         .steps = checked_steps(sizes.size()), .batch = sizes[0], .rows = rows, .batch_sizes = sizes.data()};
   }
 
-  Checks check_;
   const RnnCall& call_;
-  c10::SmallVector<Tensor, 16> held_;
 };
 
 }  // namespace paddle_ops::binding

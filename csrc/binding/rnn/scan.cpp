@@ -4,6 +4,7 @@
 
 #include "binding/common/operators.h"
 #include "binding/common/snapshot.h"
+#include "binding/rnn/held_arrays.h"
 
 namespace paddle_ops::binding {
 namespace {
@@ -60,10 +61,10 @@ struct ScanCall final : rnn::CellCompiler {
   }
 };
 
-// Describes a call to the kernels, and keeps alive the copies that this takes.
-class ScanOperands {
+// Describes a call to the kernels.
+class ScanOperands : HeldArrays {
  public:
-  explicit ScanOperands(const ScanCall& call) : call_(call) {
+  explicit ScanOperands(const ScanCall& call) : HeldArrays({"scan"}, call.inputs) {
     const rnn::CellShape cell = call.cell();
     const int64_t steps = call.inputs.size(0), batch = call.inputs.size(1), hidden = call.inputs.size(3);
     layer = {.dtype = dtype_of(call.inputs),
@@ -88,8 +89,7 @@ class ScanOperands {
                            .bias_ih = hold("the bias", call.bias, cell.gates * hidden)};
     layer.initial_states = states("the states", call.states);
     layer.initial_operand = layer.initial_states[0];
-    check_.holds("lengths", maybe(call.lengths), call.inputs, at::kLong, batch);
-    layer.sequences.lengths = static_cast<const int64_t*>(data(held_.emplace_back(aligned(call.lengths))));
+    layer.sequences.lengths = static_cast<const int64_t*>(hold("lengths", call.lengths, at::kLong, batch));
   }
 
   const void* rows(const char* name, const MaybeTensor& tensor, int64_t width) {
@@ -108,16 +108,6 @@ class ScanOperands {
   }
 
   rnn::Layer layer;
-
- private:
-  const void* hold(const char* name, const MaybeTensor& tensor, int64_t count) {
-    check_.holds(name, tensor, call_.inputs, call_.inputs.scalar_type(), count);
-    return data(held_.emplace_back(aligned(tensor)));
-  }
-
-  Checks check_{"scan"};
-  const ScanCall& call_;
-  c10::SmallVector<Tensor, 12> held_;
 };
 
 ScanResults scan_forward_kernel(std::string_view source, at::IntArrayRef counts, const Tensor& inputs,
@@ -259,9 +249,8 @@ ScanResults scan_autograd(std::string_view source, at::IntArrayRef counts, const
 
 TORCH_LIBRARY_FRAGMENT(paddle_ops, library) {
   const std::string call =
-      "(str source, int[] counts, Tensor inputs, Tensor weight, Tensor? bias, Tensor states, Tensor? "
-      "lengths, "
-      "bool reverse, bool rounds_products, ";
+      "(str source, int[] counts, Tensor inputs, Tensor weight, Tensor? bias, Tensor states, "
+      "Tensor? lengths, bool reverse, bool rounds_products, ";
   ScanForward::define(library, "_scan_forward", call + "bool saves) -> (Tensor, Tensor, Tensor, Tensor)",
                       scan_autograd);
   ScanBackward::define(library, "_scan_backward",

@@ -60,7 +60,6 @@ struct Tile {
   __device__ int b_in_row() const { return round_up(height, kFragmentSide); }
   __device__ int warps_across() const { return max(1, ceil_div(width, kWarpWidth)); }
   __device__ int warps_of_slice() const { return ceil_div(height, kWarpHeight) * warps_across(); }
-  __device__ int slices() const { return kWarps / warps_of_slice(); }
 };
 
 // A thread copies the same pack of every so many rows.
@@ -158,7 +157,7 @@ template <class T, bool kTensorCores>
 class ProductSums {
  public:
   __device__ explicit ProductSums(const Tile& tile)
-      : slice_(warp() / tile.warps_of_slice()), slices_(tile.slices()) {
+      : slice_(warp() / tile.warps_of_slice()), slices_(kWarps / tile.warps_of_slice()) {
     const int own = warp() % tile.warps_of_slice();
     top_ = own / tile.warps_across() * kWarpHeight, left_ = own % tile.warps_across() * kWarpWidth;
   }

@@ -26,4 +26,14 @@ constexpr bool is_supported(const CellShape& shape) {
          (shape.direct_gates == shape.gates || shape.direct_gates == shape.joint_gates);
 }
 
+// What a Cell is called with: the options, or a `Sums` made from the arguments.
+template <class Cell, class Sums, class... Arguments>
+__device__ auto options_or_sums(const CellOptions& options, const Arguments&... arguments) {
+  if constexpr (Cell::shape().reduces) {
+    return Sums(arguments...);
+  } else {
+    return options;
+  }
+}
+
 }  // namespace paddle_ops::rnn

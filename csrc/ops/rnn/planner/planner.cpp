@@ -47,7 +47,7 @@ class Planner {
     if (problem_.hidden <= max_warp_units(gates) && !cell.is_own) add_warp();
     const bool is_float = problem_.dtype == DType::Float32;
     // The sliced strategies cannot split their weights. Only a cell that cuDNN has must match its error.
-    const bool may_round = least_split() == Split::None || !problem_.has_torchs_cell;
+    const bool may_round = least_split() == Split::None || !problem_.cell_suits_mma;
     const bool tensor_cores = uses_tensor_cores(problem_.dtype, problem_.allow_tf32, device_) && may_round;
     const auto add_widths = [&](int words, bool on_tensor_cores) {
       const int narrowest = narrowest_owner(on_tensor_cores),
@@ -122,8 +122,7 @@ class Planner {
   }
 
   void add_mma() {
-    if (!problem_.has_torchs_cell || !uses_tensor_cores(problem_.dtype, problem_.allow_split, device_))
-      return;
+    if (!problem_.cell_suits_mma || !uses_tensor_cores(problem_.dtype, problem_.allow_split, device_)) return;
     for (int index = 0; index < std::ssize(kMmaKernels); ++index) {
       const MmaKernel& kernel = kMmaKernels[index];
       const bool is_precise =
@@ -321,7 +320,7 @@ auto remembered_for(const Problem& problem, const DeviceLimits& device, Compute 
                      problem.steps_together,
                      problem.packed,
                      problem.allow_split,
-                     problem.has_torchs_cell,
+                     problem.cell_suits_mma,
                      device.key(),
                      device.bandwidth_per_sm,
                      other...},
@@ -387,7 +386,7 @@ Problem problem_of(const Layer& layer, bool backward) {
           .packed = sequences.batch_sizes != nullptr,
           .allow_split = layer.allow_split,
           .exact_projection = layer.dtype == DType::Float32 && (!layer.allow_tf32 || is_narrow),
-          .has_torchs_cell =
+          .cell_suits_mma =
               layer.cell == CellOptions::torchs(layer.cell.kind) && layer.cell_shape.exchanges() == 1};
 }
 

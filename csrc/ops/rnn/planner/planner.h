@@ -31,8 +31,8 @@ struct Problem {
   bool packed = false;
   bool allow_split = false;
   bool exact_projection = false;
-  int layers = 1;               // with more, only the plans that take a stack in one launch are wanted
-  bool has_torchs_cell = true;  // tanh and sigmoid in torch's arrangement, or an own cell of one exchange
+  int layers = 1;              // with more, only the plans that take a stack in one launch are wanted
+  bool cell_suits_mma = true;  // it has one exchange, and is an own cell or has torch's options
 
   MatrixShape matrix() const { return {cell.gates, backward}; }
 };

@@ -28,16 +28,6 @@ struct BlockSums {
   }
 };
 
-// What the Cell is called with.
-template <class Cell>
-__device__ auto options_of(const Layer& layer) {
-  if constexpr (Cell::shape().reduces) {
-    return BlockSums();
-  } else {
-    return layer.cell;
-  }
-}
-
 enum class Phase {
   Start,   // before the first step. Backward, that step follows in the same launch
   First,   // a step; with two exchanges, the part before its second GEMM
@@ -112,7 +102,7 @@ __global__ void __launch_bounds__(kMostGateThreads<Cell>)
   auto slots = load_biases<Cell, T, kWidth>(layer, job.direction, own.unit);
   for (int input = kShape.gates; input < kShape.inputs(); ++input)
     slots[input] = gate_of(input_projection, input);
-  const auto options = options_of<Cell>(layer);
+  const auto options = options_or_sums<Cell, BlockSums>(layer.cell);
   const auto states = array_of<0, kShape.states>([&](int state) {
     return state == 0 ? load_state<T, kWidth>(layer, params.final_states[0], in_states)
                       : load_values<kWidth>(in_carry<T>(layer, job.carry, state, in_states));
@@ -193,7 +183,7 @@ __global__ void __launch_bounds__(kMostGateThreads<Cell>)
                             load_or_zero<T, kWidth>(params.grad_output, in_row(job.index, 1))
                       : load_values<kWidth>(in_carry<T>(layer, job.carry, state, in_states));
   });
-  const auto options = options_of<Cell>(layer);
+  const auto options = options_or_sums<Cell, BlockSums>(layer.cell);
   typename Cell::template Gradients<Units> grads(options, incoming, saved, previous);
   if constexpr (kShape.exchanges() == 2) {
     if (job.phase != Phase::Second) {

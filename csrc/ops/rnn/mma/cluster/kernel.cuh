@@ -1,6 +1,7 @@
 // The MMA strategy's kernel, for both passes. shape.h describes the team.
 //
-// A step is: load the vectors, multiply, apply the Cell, send, and wait once.
+// A step is: load the vectors, multiply, apply the Cell, send, and wait once. The built-in cells run only as
+// torch has them.
 #pragma once
 
 #include "ops/rnn/mma/cluster/gather.cuh"
@@ -17,16 +18,6 @@ __device__ std::array<bool, kWidth> unless(std::array<bool, kWidth> mask,
   return mask;
 }
 
-// What the Cell is called with. This strategy takes the built-in cells only as torch has them.
-template <class Product, MmaShape kShape>
-__device__ auto options_of(const Team<kShape>& team) {
-  if constexpr (kShape.cell.reduces) {
-    return UnitSums<kShape>(team, Product::column(), Product::unit());
-  } else {
-    return CellOptions::torchs();
-  }
-}
-
 template <class Cell, MmaShape kShape>
 __device__ void run_cells(const ForwardRecurrence& params, const Team<kShape>& team) {
   Cells<Cell, kShape> cells(team, Gather<kShape>::column(), Gather<kShape>::unit());
@@ -34,7 +25,8 @@ __device__ void run_cells(const ForwardRecurrence& params, const Team<kShape>& t
   auto states = choose_each(cells.start_anew(), {},
                             cells.load_states(params.window.carry_at_first(), params.layer.initial_states));
   Gather<kShape> product(team);
-  auto options = options_of<Gather<kShape>>(team);
+  auto options =
+      options_or_sums<Cell, UnitSums<kShape>>(CellOptions::torchs(), team, product.column(), product.unit());
   team.meet();
 
   const bool saves = pin(params.gates != nullptr);
@@ -60,7 +52,8 @@ __device__ void run_cells(const BackwardRecurrence& params, const Team<kShape>& 
   auto carried = cells.load_states(params.window.carry_at_end(params.layer), params.grad_final_states);
   const auto constants = cells.load_constants();
   Product product(team);
-  auto options = options_of<Product>(team);
+  auto options =
+      options_or_sums<Cell, UnitSums<kShape>>(CellOptions::torchs(), team, product.column(), product.unit());
   team.meet();
 
   constexpr float kNothing = -0.f;  // adding it compiles to no instruction
