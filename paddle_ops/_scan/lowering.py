@@ -14,13 +14,14 @@ import torch
 
 from paddle_ops._interop.internals import decomposition_of
 from paddle_ops._scan.operators import DECOMPOSITIONS, ELEMENTWISE
-from paddle_ops._scan.recording import Recorder, Unfusable, Value, Varies
+from paddle_ops._scan.recording import Recorder, Unfusable, Value, Varies, replay
 from paddle_ops._scan.terms import ROUNDINGS, Term, number
 
 Shape = tuple[int, ...]
 Blocks = list[Term]
 
 _RESHAPES = ("reshape", "unsqueeze", "squeeze", "alias", "clone")
+_PERMUTATIONS = ("permute", "transpose", "t")
 _SPLITS = ("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes", "unbind")
 
 
@@ -60,6 +61,7 @@ class Lowering:
         self.recorder, self.units, self.rows = recorder, units, math.prod(states[0].shape[:-1])
         self.lowered: dict[Value, Any] = {}
         self.states: list[Term] = []
+        self._respelt: dict[Value, Value] = {}
         for state in states:
             count = math.prod(self._grid(state.shape))
             self.lowered[state] = [Term("state", data=len(self.states) + index) for index in range(count)]
@@ -144,8 +146,10 @@ class Lowering:
         if name == "getitem":
             result = self._lower(args[0])[args[1]]
             return self.blocks(result) if isinstance(result, Value) else result
-        if name in _RESHAPES:
-            return self._reshape(self.blocks(args[0]), args[0].shape, value.shape)
+        if (respelt := self._respell(value)) is not value:
+            return self.blocks(respelt)
+        if name in (*_RESHAPES, *_PERMUTATIONS):
+            return self._rearrange(value)
         if name in _SPLITS:
             return self._split(value, *args, **kwargs)
         if name in ("_to_copy", "expand", "slice", "select", "cat", "sum", "mm"):
@@ -158,6 +162,34 @@ class Lowering:
         if result is None or result is NotImplemented:
             raise Unfusable(f"calls {name} on what depends on the state")
         return self.blocks(result) if isinstance(result, Value) else result
+
+    def _respell(self, value: Value) -> Value:
+        """A lone `bmm`, or a product whose state is on the right, as views of an `mm` with it on the left."""
+        if value.target is None or value.name not in ("mm", "bmm") or math.prod(value.shape[:-2]) > 1:
+            return value
+        is_flipped = value.args[0].varies < value.args[1].varies
+        if value not in self._respelt and (is_flipped or value.name == "bmm"):
+            self._respelt[value] = self.recorder.call(_multiply_rows, *value.args, is_flipped)
+        return self._respelt.get(value, value)
+
+    def _rearrange(self, value: Value) -> Blocks:
+        """A whole chain of views, since an einsum's passes through shapes that have no blocks."""
+        views, source = [], value
+        while source.target is not None and source.name in (*_RESHAPES, *_PERMUTATIONS):
+            views.insert(0, source)
+            source = self._respell(source.args[0])
+        blocks = self._reshape(self.blocks(source), source.shape, value.shape)
+        if not any(view.name in _PERMUTATIONS for view in views):
+            return blocks
+        # The same views of each element's index show where it goes.
+        moved = indices = torch.arange(math.prod(source.shape)).view(source.shape)
+        for view in views:
+            moved = replay([view], {view.args[0]: moved})[view]
+        moved, indices = (each.reshape(self.rows, len(blocks), -1) for each in (moved, indices))
+        order = moved[0, :, 0] // moved.shape[2] % len(blocks)
+        if not torch.equal(moved, indices[:, order]):
+            raise Unfusable("transposes its sequences or its units")
+        return [blocks[index] for index in order.tolist()]
 
     def _reshape(self, blocks: Blocks, shape: Shape, to: Shape) -> Blocks:
         if len(blocks) != math.prod(self._grid(to)) or self._is_narrow(shape) != self._is_narrow(to):
@@ -283,6 +315,11 @@ def _multiply_apart(parts: Sequence[torch.Tensor], weight: torch.Tensor) -> torc
     rows = weight.split([part.shape[1] for part in parts])
     first, *others = (part.to(weight.dtype) @ own for part, own in zip(parts, rows, strict=True))
     return sum(others, first)
+
+
+def _multiply_rows(left: torch.Tensor, right: torch.Tensor, is_flipped: bool) -> torch.Tensor:
+    a, b = left.flatten(0, -2), right.flatten(0, -2)
+    return ((b.T @ a.T).T if is_flipped else a @ b).reshape(*left.shape[:-1], -1)
 
 
 def _filling_of(value: Value) -> float | None:

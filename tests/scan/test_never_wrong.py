@@ -83,6 +83,7 @@ OBSTACLES = {
     "changes a tensor": lambda h, log: h + log[0].add_(1),
     "cumsum": lambda h, log: h.cumsum(1),
     "batch": lambda h, log: h - h.mean(0),
+    "transposes": lambda h, log: h.view(-1, 2, 4).transpose(1, 2).reshape(-1, 8),
     "custom autograd": lambda h, log: Reversed.apply(h),
     "autograd records": without_gradient,
     "cannot be traced": lambda h, log: h if h.sum() > 0 else -h,

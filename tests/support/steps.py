@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 import paddle_ops as po
-from benchmarks.scan import CELLS
+from benchmarks.scan import CELLS, attentional_gru, entity_aware_lstm, layer_normed_lstm, slstm
 
 from support.accuracy import relative_error
 
@@ -65,8 +65,6 @@ def assert_like_the_loop(cell, sizes, device, dtype=torch.float64, run=fused, st
         else results_of(loop, cell, sizes, device, torch.float64, dtype, **options)
     )
     floor = 1e-10 if dtype == torch.float64 else 4 * torch.finfo(dtype).eps
-    if dtype == torch.float32 and torch.backends.cuda.matmul.allow_tf32:
-        floor = torch.finfo(torch.float16).eps  # which is TF32's. cuBLAS declines it at some small sizes
     for index, (ours, theirs, right) in enumerate(zip(got, want, exact, strict=True)):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), index
         error, allowed = relative_error(ours, right), 2 * relative_error(theirs, right) + floor
@@ -159,6 +157,20 @@ def five_gates(make, steps, batch, units):
     return step, [make(batch, units) for _ in range(4)], make(steps, batch, 5 * units)
 
 
+def other_spellings(make, steps, batch, units):
+    """Einsums, the state on the right of a product, and gates that change places."""
+    four, one = make(2, 2, units, units, scale=units**-0.5), make(units, units, scale=units**-0.5)
+
+    def step(h, x):
+        gates = torch.einsum("ijed,bd->bije", four, h).transpose(1, 2).flatten(1, 2)
+        r, z, *others = gates.sigmoid().unbind(1)
+        candidate = (one @ (r * h).T).T + x * others[0] - others[1]
+        h = torch.lerp(candidate.tanh(), h, z)
+        return h, (h, gates)
+
+    return step, make(batch, units), make(steps, batch, units)
+
+
 STEPS = [
     *CELLS,
     peephole_lstm,
@@ -168,6 +180,18 @@ STEPS = [
     independent_rnn,
     rms_normed_highway,
     five_gates,
+    other_spellings,
+]
+# Each with a batch and units. Under TF32 their three best plans reach every strategy that takes an own cell.
+PLANNED_STEPS = [
+    (entity_aware_lstm, 40, 640),
+    (attentional_gru, 9, 60),
+    (layer_normed_lstm, 150, 100),
+    (layer_normed_lstm, 9, 64),
+    (peephole_lstm, 33, 200),
+    (textbook_gru, 9, 128),
+    (five_gates, 12, 160),
+    (slstm, 17, 256),
 ]
 
 UNARY = [
