@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from paddle_ops._interop.routing import formula_of
+from paddle_ops._loading import extension
 from paddle_ops._scan import loop
 from paddle_ops._scan.cell import Arrangement, Cell, arrange
 from paddle_ops._scan.lowering import Columns, Lowering, OtherWidth, Source
 from paddle_ops._scan.recording import Recorder, Unfusable, Value, Varies, ancestors, replay
-from paddle_ops._scan.source import generate
+from paddle_ops._scan.source import generate, on_one_line
 from paddle_ops._scan.terms import Term, evaluate, in_order
 
 MOST_STATES = 8  # in blocks of units. Each takes a register, and a slot of each step
-MOST_SUMMED_UNITS = 1024  # that is a block's threads, of which each may have one unit
 
-cells: dict[str, Cell] = {}  # by their source
+cells: dict[str, Cell] = {}  # by their source, on one line
 observers: dict[object, list[str]] = {}  # each gets the source of every scan that runs
 
 
@@ -127,13 +127,14 @@ class Program:
             raise Unfusable(f"computes in {' and '.join(sorted(map(str, dtypes)))}")
         if any(term.kind == "sum" for term in own.cell.terms):
             dtypes.add(torch.float32)  # the backward pass reads the sums from the slots
-            if self.units > MOST_SUMMED_UNITS:
-                raise Unfusable(f"has a norm over more than {MOST_SUMMED_UNITS} units")
+            if self.units > extension.max_reduced_units:
+                raise Unfusable(f"has a norm over more than {extension.max_reduced_units} units")
         self.dtype = functools.reduce(torch.promote_types, dtypes)
         self.rounds_products = all(weight.dtype.itemsize == 2 for weight in weights)
-        self.is_padded = self.units % (8 if self.dtype.itemsize == 2 else 4) != 0
+        self.is_padded = self.units % extension.size_multiple(self.dtype.itemsize) != 0
         self.generated = generate(own.cell, self.is_padded)
-        cells[self.generated.source] = own.cell
+        self.source = on_one_line(self.generated.source)
+        cells[self.source] = own.cell
 
         # Neighbouring blocks of one tensor are handed over together.
         inputs = [[each for each in gate.addends if not _is_bias(each)] for gate in own.gates]
@@ -172,7 +173,7 @@ class Program:
             else lengths.repeat_interleave(self.rows // self.batch[0])
         )
         first, finals, others = torch.ops.paddle_ops._scan_forward(
-            self.generated.source,
+            self.source,
             self.generated.counts,
             operands.inputs(),
             operands.weight(),

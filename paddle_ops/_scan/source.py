@@ -175,3 +175,8 @@ def generate(cell: Cell, is_padded: bool) -> Generated:
     writer = _Writer(cell, is_padded)
     parts = {"operand": writer.operand(), "forward": writer.forward(), "backward": writer.backward()}
     return Generated(_TEMPLATE.format(counts=", ".join(map(str, writer.counts())), **parts), writer.counts())
+
+
+def on_one_line(source: str) -> str:
+    """As the operators take it. Inductor quotes their arguments in a comment, which a newline would end."""
+    return " ".join(source.split())

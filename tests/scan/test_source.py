@@ -8,6 +8,7 @@ import torch
 
 import paddle_ops as po
 from paddle_ops._scan.program import cells
+from paddle_ops._scan.source import on_one_line
 
 from support.steps import STEPS, fused, random_step, results_of
 
@@ -65,7 +66,9 @@ def test_one_step(cell, tmp_path):
     seeds = draw(state_count), draw(outputs)
 
     def formula(inputs, weight, states):
-        _, finals, others = cells[source].run(inputs[None, None], weight, None, states[:, None], None, False)
+        _, finals, others = cells[on_one_line(source)].run(
+            inputs[None, None], weight, None, states[:, None], None, False
+        )
         return finals[:, 0], others[:, 0, 0]
 
     want, pull_back = torch.func.vjp(formula, *leaves)

@@ -13,6 +13,7 @@ from support.steps import (
     fused,
     independent_rnn,
     loop,
+    other_spellings,
     peephole_lstm,
     random_step,
     results_of,
@@ -72,8 +73,9 @@ def test_steps_along_another_dim(computing_device):
 
 
 @pytest.mark.parametrize("sizes", [(2, 1, 12), (6, 5, 1), (3, 12, 12)])
-def test_sizes_that_could_be_mistaken_for_each_other(computing_device, sizes):
-    assert_like_the_loop(attentional_gru, sizes, computing_device)
+@pytest.mark.parametrize("cell", [attentional_gru, other_spellings])
+def test_sizes_that_could_be_mistaken_for_each_other(computing_device, cell, sizes):
+    assert_like_the_loop(cell, sizes, computing_device)
 
 
 @pytest.mark.parametrize("cell", [light_gru, rollout, layer_normed_lstm])
@@ -94,10 +96,17 @@ def test_checkpoint(computing_device, cell):
     assert_like_the_loop(cell, (6, 5, 12), computing_device, run=run)
 
 
-@pytest.mark.parametrize("cell", [light_gru, peephole_lstm])
-def test_a_whole_graph_compiles(computing_device, cell):
+@pytest.mark.parametrize(
+    ("cell", "backend"),
+    [
+        (light_gru, "aot_eager"),
+        (peephole_lstm, "aot_eager"),
+        pytest.param(rollout, "inductor", marks=pytest.mark.gpu),
+    ],
+)
+def test_a_whole_graph_compiles(computing_device, cell, backend):
     torch.compiler.reset()
-    compiled = torch.compile(lambda *arguments: po.scan(*arguments), fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(lambda *arguments: po.scan(*arguments), fullgraph=True, backend=backend)
     assert po.debug.scan_sources(assert_like_the_loop, cell, (6, 5, 12), computing_device, run=compiled)
 
 
