@@ -50,6 +50,7 @@ sanitize-synccheck: PATH_FLAGS = --spread-clusters
 sanitize-racecheck sanitize-initcheck: PATH_FLAGS = --skip-gemms
 # racecheck also reports false hazards where only some warps share a barrier: see docs/design.md.
 sanitize-racecheck: PATH_FLAGS += --paths '^(?!.*mma_(grid|wide))'
+sanitize-racecheck: TOOL_FLAGS += --kernel-name-exclude kns=mma_grid
 
 lint: $(VENV)/torch
 	$(BIN)/pip install --quiet 'ruff~=0.17.8' 'mypy~=2.5.0' 'clang-format~=23.1'

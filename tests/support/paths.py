@@ -25,6 +25,7 @@ from paddle_ops._ops.recurrence import Options
 from support import references
 from support.accuracy import Oracle, outputs_and_gradients
 from support.launches import plan_rank, setting
+from support.steps import PLANNED_STEPS, fused, results_of, textbook_gru
 from support.tensors import FLOATS, randn
 
 plans = extension.plans
@@ -154,7 +155,7 @@ def our_layers(
     if not len(scales):
         options = (True, count, 0.0, False, batch_first, True, "tanh", "sigmoid")
         return tuple(torch.ops.paddle_ops._rnn_layers(mode, *tensors, batch, *options))
-    kept = torch.nn.functional.pad(scales > 0, (0, -hidden % (8 if x.itemsize == 2 else 4)))
+    kept = torch.nn.functional.pad(scales > 0, (0, -hidden % extension.size_multiple(x.itemsize)))
     options = Options(mode.partition("_")[0], count, 1, True, True, batch_first=batch_first, dropout=0.5)
     return torch.ops.paddle_ops._recurrence_forward(*tensors, kept, batch, *options, False)[: 1 + len(states)]
 
@@ -675,6 +676,16 @@ def cast_every_pair():
         po.layer_norm(torch.ones(1001, dtype=dtype).cuda()[1:], 1000)
 
 
+def scan_each_plan():
+    """But for the GRU of two rounds, whose input meets cuBLAS outside our core."""
+    torch.backends.cuda.matmul.allow_tf32 = True
+    for (cell, batch, units), rank in itertools.product(PLANNED_STEPS, range(3)):
+        if cell is not textbook_gru:
+            with plan_rank(rank):
+                results_of(fused, cell, (11, batch, units), "cuda", torch.float32)
+    torch.backends.cuda.matmul.allow_tf32 = False
+
+
 def launch(path):
     """On inputs that take one launch each to make. Their mean gives layer_norm its second reduction."""
     with path.planned():
@@ -698,6 +709,8 @@ def main():
     ):
         if arguments.paths.search("cast"):
             cast_every_pair()
+        if arguments.paths.search("scan"):
+            scan_each_plan()
         for path in every_kernel():
             if arguments.paths.search(str(path)):
                 print(path, flush=True)
