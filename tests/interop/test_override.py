@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses import FakeTensorMode
 from torch.nn import functional
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils._pytree import tree_leaves
@@ -184,6 +186,42 @@ def test_recurrent_operators_give_torchs_results_and_dtypes(name, autocast):
             assert relative_error(ours, stock.double()) < (
                 2 * torch.finfo(autocast).eps if autocast else 1e-5
             )
+
+
+COMPOSITES = RECURRENT | {
+    "rms_norm": lambda: nn.RMSNorm(8),
+    "group_norm": lambda: nn.GroupNorm(2, 8),
+    "cross_entropy": lambda: lambda x: functional.cross_entropy(x, x.argmax(1)),
+}
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("name", ["lstm_cell", "rnn_cell", "rms_norm", "group_norm", "cross_entropy"])
+def test_a_compilers_dispatcher_gets_past_our_kernels(name, mode):
+    with po.override():
+        pass
+    with FakeTensorMode(), enable_python_dispatcher(), mode(), torch.device("cuda"):
+        assert tree_leaves(COMPOSITES[name]()(torch.empty(3, 8)))[0].is_cuda
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.parametrize("name", sorted(COMPOSITES.keys() - {"gru_cell"}))  # torch cannot trace that one
+def test_stock_modules_compile_inside_a_block_and_after_one(name, inside):
+    torch.compiler.reset()
+    with torch.device("cuda"):
+        module = COMPOSITES[name]()
+
+    def run(x):
+        return module(x)
+
+    want, seeds = outputs_and_gradients(run, [x := randn(3, 8)])
+    with po.override():
+        pass
+    with po.override() if inside else contextlib.nullcontext():
+        got, _ = outputs_and_gradients(torch.compile(run, backend="aot_eager"), [x], seeds)
+    torch.testing.assert_close(got, want)
 
 
 @pytest.mark.gpu

@@ -96,11 +96,11 @@ inline bool is_under_torch_func(const at::Tensor& tensor) {
 inline c10::impl::ExcludeDispatchKeyGuard without_autocast() { return {c10::autocast_dispatch_keyset}; }
 
 // The keys that lead past a CUDA kernel of ours to a composite operator's own, or to the one that a compiler
-// has given it in Python.
-inline c10::DispatchKeySet keys_of_composite(c10::DispatchKeySet keys) {
+// has given it in Python. With any other key among them, a compiler's dispatcher would come back to ours.
+inline c10::DispatchKeySet keys_of_composite() {
   constexpr auto kCompiler = c10::DispatchKey::PythonDispatcher;
-  keys = keys | c10::DispatchKeySet(c10::BackendComponent::MetaBit);
-  return c10::impl::tls_is_dispatch_key_included(kCompiler) ? keys.add(kCompiler) : keys;
+  constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::AutogradMeta);
+  return c10::impl::tls_is_dispatch_key_included(kCompiler) ? kKeys.add(kCompiler) : kKeys;
 }
 
 // ---- Autograd.

@@ -54,12 +54,12 @@ class CompositeOverride<kOurs> {
   }
 
  private:
-  static Result run(c10::DispatchKeySet keys, const Tensor& input, Others... others) {
+  static Result run(const Tensor& input, Others... others) {
     // Ours saves other tensors than torch's, and a checkpoint may repeat its pass outside the block.
     if (is_overriding() && internals::is_real(input) && !may_be_recomputed()) {
       if (std::optional<Result> result = kOurs(input, others...)) return *std::move(result);
     }
-    return handle_->redispatch(internals::keys_of_composite(keys), input, others...);
+    return handle_->redispatch(internals::keys_of_composite(), input, others...);
   }
 
   static inline std::optional<c10::TypedOperatorHandle<Result(const Tensor&, Others...)>> handle_;
