@@ -102,11 +102,12 @@ def test_any_other_step_is_the_loop_and_says_why_once(operands, reason, recwarn)
         def step(h, x):
             return layer.step(obstacle(h, log), x)
 
-        step.__code__ = code.setdefault("step", step.__code__.replace(co_name=reason))
+        step.__code__ = code.setdefault("step", step.__code__.replace(co_name=name))
         outputs = run(step, init, xs)
         return outputs, log, torch.autograd.grad(outputs[1].sum(), layer.u.weight)
 
-    code = {}
+    # A step warns once in a process, under its name.
+    code, name = {}, f"step_{list(OBSTACLES).index(reason)}_on_{init.device.type}"
     for _ in range(2):
         torch.testing.assert_close(results(po.scan), results(loop))
     [warning] = [str(each.message) for each in recwarn if "scan runs" in str(each.message)]
