@@ -43,6 +43,8 @@ sanitize-%: $(VENV)/built
 
 # initcheck must see every kernel's writes; the other tools look only at ours.
 sanitize-memcheck sanitize-racecheck sanitize-synccheck: TOOL_FLAGS += --kernel-name kns=paddle_ops
+# cuda-bindings, which loads a scan's kernels, first asks the driver for functions that it lacks.
+sanitize-memcheck: TOOL_FLAGS += --report-api-errors no
 sanitize-synccheck: TOOL_FLAGS += --num-cuda-barriers 4096
 # synccheck mixes up the mbarriers of a cluster of over eight blocks, if they share SMs.
 sanitize-synccheck: PATH_FLAGS = --spread-clusters

@@ -583,14 +583,13 @@ def step_paths(dtype):
 
 
 def tall_paths(dtype):
-    """Enough rows for `tall_products`, whose narrow tiles cut each stage into slices.
-
-    Over more steps, the worst of so many bfloat16 elements would hide a planted fault.
-    """
+    """Enough rows for `tall_products`, whose narrow tiles cut each stage into slices."""
+    # Over seven steps, the worst of so many bfloat16 elements would hide a planted fault.
+    rows = (2, 2103) if dtype == torch.bfloat16 else (7, 601)
     shapes = [("gru", "narrow", 16, 8), ("lstm", "wide", 136, 72)]
     for (op, name, size, hidden), tf32 in itertools.product(shapes, tf32_settings(dtype)):
         strategy = f"tall_{name}" + "_tf32" * tf32
-        yield Path(op, recurrent_shapes(op, 2, 2103, size, hidden), dtype, [strategy], tf32=tf32)
+        yield Path(op, recurrent_shapes(op, *rows, size, hidden), dtype, [strategy], tf32=tf32)
 
 
 def stack_path(dtype, mode, layout, hidden, drops=False, layers=3, rank=1, card=CARDS[0], tf32=False):
