@@ -174,7 +174,8 @@ class Lowering:
 
     def _rearrange(self, value: Value) -> Blocks:
         """A whole chain of views, since an einsum's passes through shapes that have no blocks."""
-        views, source = [], value
+        views: list[Value] = []
+        source = value
         while source.target is not None and source.name in (*_RESHAPES, *_PERMUTATIONS):
             views.insert(0, source)
             source = self._respell(source.args[0])

@@ -13,7 +13,7 @@ from paddle_ops._interop.routing import formula_of
 from paddle_ops._loading import extension
 from paddle_ops._scan import loop
 from paddle_ops._scan.cell import Arrangement, Cell, arrange
-from paddle_ops._scan.lowering import Columns, Lowering, OtherWidth, Source
+from paddle_ops._scan.lowering import Columns, Lowering, OtherWidth, Shape, Source
 from paddle_ops._scan.recording import Recorder, Unfusable, Value, Varies, ancestors, replay
 from paddle_ops._scan.source import generate, on_one_line
 from paddle_ops._scan.terms import Term, evaluate, in_order
@@ -146,6 +146,12 @@ class Program:
         self.bias_runs = _runs(biases, _all_moved) if any(biases) else []
         self.weight_runs = _runs(own.columns(), Columns.moved)
         self.constant_runs = _runs(own.constants, Source.moved)
+        self.cuts: dict[tuple[Value, Shape], set[int]] = {}  # the blocks at which runs start or end
+        for first, count in self.input_runs:
+            for each in first:
+                self.cuts.setdefault((each.value, each.own_batch), {0}).update(
+                    {each.block, each.block + count}
+                )
 
     def blocks_in(self, value: Value, rows: int) -> tuple[int, int]:
         """How many blocks each of its rows has, and their width: the units, or one value for all of them."""
@@ -236,6 +242,17 @@ class _Operands:
         self.known, self.steps, self.reverse, self.own = known, steps, reverse, program.arranged
         self.program, self.rows, self.units = program, program.rows, program.units
         self.options: dict[str, Any] = {"dtype": program.dtype, "device": like.device}
+        self.parts: dict[tuple[Value, Shape], Sequence[Tensor]] = {}
+
+    def _part(self, blocks: Tensor, source: Source, count: int) -> Tensor:
+        """Runs share one `split` where they can, since each `narrow` gets a gradient of the whole's size."""
+        key, span = (source.value, source.own_batch), (source.block, source.block + count)
+        spans = list(itertools.pairwise(sorted({*self.program.cuts.get(key, ()), blocks.shape[-2]})))
+        if span not in spans:
+            return blocks.narrow(-2, source.block, count)
+        if key not in self.parts:
+            self.parts[key] = blocks.split([end - start for start, end in spans], -2)
+        return self.parts[key][spans.index(span)]
 
     def _blocks(self, source: Source, count: int = 1) -> Tensor:
         """Some neighbouring ones, as `[steps, rows, count, units]`. A constant lacks the steps."""
@@ -244,7 +261,7 @@ class _Operands:
         held, width = self.program.blocks_in(source.value, math.prod(source.own_batch))
         tensor = tensor.reshape(*leading, *source.own_batch, held, width)
         if count < held:
-            tensor = tensor.narrow(-2, source.block, count)
+            tensor = self._part(tensor, source, count)
         if source.is_ahead:
             tensor = tensor.roll(1 if self.reverse else -1, 0)
         # A step may close over a scalar on the CPU.

@@ -7,6 +7,7 @@ from torch.utils.checkpoint import checkpoint
 import paddle_ops as po
 from benchmarks.scan import attentional_gru, layer_normed_lstm, light_gru
 
+from support.launches import called_operators
 from support.steps import (
     STEPS,
     assert_like_the_loop,
@@ -62,6 +63,12 @@ def test_the_gru_cell_that_torch_runs_on_a_gpu(kernel_device):
         return step, make(batch, units), make(steps, batch, 3 * units)
 
     assert po.debug.scan_sources(results_of, fused, cell, (6, 5, 12), kernel_device, torch.float32)
+
+
+def test_the_chunks_of_an_input_get_their_gradient_in_one_pass(kernel_device):
+    names = called_operators(results_of, fused, attentional_gru, (6, 5, 12), kernel_device, torch.float32)
+    assert "paddle_ops::_scan_forward" in names
+    assert "aten::slice_backward" not in names
 
 
 def test_steps_along_another_dim(computing_device):
