@@ -88,13 +88,13 @@ def draw_models(speedups: dict[tuple[str, str], dict[str, float]], image: Path) 
             # At the right edge, where no marker can hide it.
             place = 0.99, bar.get_center()[1]
             axes.text(
-                *place, f"{ours[model]:.2f}x", transform=axes.get_yaxis_transform(), ha="right", va="center"
+                *place, f"{ours[model]:.3g}x", transform=axes.get_yaxis_transform(), ha="right", va="center"
             )
         axes.plot(
             compiled.values(), compiled.keys(), "k|", markeredgewidth=2, label="torch.compile, where timed"
         )
         style_speedup_axes(axes, title)
-    both[0].set_xlim(0.5, 2.5 * max(in_wall_time.values()))
+    both[0].set_xlim(0.5, 5 * max(in_wall_time.values()))
     both[0].margins(y=0.02)
     figure.suptitle("Whole models: speed-up over eager torch")
     figure.legend(*both[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
