@@ -146,12 +146,17 @@ class Program:
         self.bias_runs = _runs(biases, _all_moved) if any(biases) else []
         self.weight_runs = _runs(own.columns(), Columns.moved)
         self.constant_runs = _runs(own.constants, Source.moved)
-        self.cuts: dict[tuple[Value, Shape], set[int]] = {}  # the blocks at which runs start or end
+        self.spans = self._find_spans()
+
+    def _find_spans(self) -> dict[tuple[Value, Shape], list[tuple[int, int]]]:
+        """Each input's blocks, cut wherever a run starts or ends."""
+        cuts: dict[tuple[Value, Shape], set[int]] = {}
         for first, count in self.input_runs:
             for each in first:
-                self.cuts.setdefault((each.value, each.own_batch), {0}).update(
-                    {each.block, each.block + count}
-                )
+                held, _ = self.blocks_in(each.value, math.prod(each.own_batch))
+                own = cuts.setdefault((each.value, each.own_batch), {0, held})
+                own |= {each.block, each.block + count}
+        return {key: list(itertools.pairwise(sorted(own))) for key, own in cuts.items()}
 
     def blocks_in(self, value: Value, rows: int) -> tuple[int, int]:
         """How many blocks each of its rows has, and their width: the units, or one value for all of them."""
@@ -247,7 +252,7 @@ class _Operands:
     def _part(self, blocks: Tensor, source: Source, count: int) -> Tensor:
         """Runs share one `split` where they can, since each `narrow` gets a gradient of the whole's size."""
         key, span = (source.value, source.own_batch), (source.block, source.block + count)
-        spans = list(itertools.pairwise(sorted({*self.program.cuts.get(key, ()), blocks.shape[-2]})))
+        spans = self.program.spans.get(key, [])
         if span not in spans:
             return blocks.narrow(-2, source.block, count)
         if key not in self.parts:
