@@ -77,8 +77,11 @@ def test_the_benchmarks_cells(matmul_tf32, cell, request):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("rank", range(3))
-@pytest.mark.parametrize(("cell", "batch", "units"), PLANNED_STEPS)
-def test_each_of_the_best_plans(matmul_tf32, cell, batch, units, rank):
+@pytest.mark.parametrize(("cell", "batch", "units"), [*PLANNED_STEPS, (light_gru, 40, 640)])
+def test_each_of_the_best_plans(matmul_tf32, cell, batch, units, rank, request):
+    if cell is light_gru and rank == 0:
+        reason = "the few ReLUs that rounding flips give a gradient 2.06 times the loop's error"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
     lengths = [(7 * sequence + 3) % 20 for sequence in range(batch)]
     with plan_rank(rank):
         assert_like_the_loop(
