@@ -72,6 +72,7 @@ class Cells {
   // A step's output, and its first `kSlots` results if they are `wanted`.
   template <int kSlots, class Step>
   __device__ void write(const Step& step, bool wanted = true) const {
+    if constexpr (kWidth == 1) __syncwarp();  // the idle lanes have read the row that this overwrites
 #pragma unroll
     for (int i = 0; i <= kSlots; ++i) {
       const int value = i < kSlots ? i : kOutputValue<Cell>;
