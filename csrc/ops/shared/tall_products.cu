@@ -59,7 +59,6 @@ struct Tile {
 
   __device__ int b_in_row() const { return round_up(height, kFragmentSide); }
   __device__ int warps_across() const { return max(1, ceil_div(width, kWarpWidth)); }
-  __device__ int warps_of_slice() const { return ceil_div(height, kWarpHeight) * warps_across(); }
 };
 
 // A thread copies the same pack of every so many rows.
@@ -156,9 +155,10 @@ class ColumnSums {
 template <class T, bool kTensorCores>
 class ProductSums {
  public:
-  __device__ explicit ProductSums(const Tile& tile)
-      : slice_(warp() / tile.warps_of_slice()), slices_(kWarps / tile.warps_of_slice()) {
-    const int own = warp() % tile.warps_of_slice();
+  __device__ explicit ProductSums(const Tile& tile) {
+    const int warps_of_slice = ceil_div(tile.height, kWarpHeight) * tile.warps_across();
+    const int own = warp() % warps_of_slice;
+    slice_ = warp() / warps_of_slice, slices_ = kWarps / warps_of_slice;
     top_ = own / tile.warps_across() * kWarpHeight, left_ = own % tile.warps_across() * kWarpWidth;
   }
 

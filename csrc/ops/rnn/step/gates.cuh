@@ -46,7 +46,7 @@ struct GateJob {
 
 template <class T, class Cell, int kWidth>
 struct GateOwner {
-  int64_t sequence;
+  int64_t sequence, in_states;
   int unit;
   SequenceRows sequence_rows;
   T *state, *sums, *operand;
@@ -56,6 +56,7 @@ struct GateOwner {
         (int64_t(blockIdx.x) * (Cell::shape().reduces ? blockDim.x : kGateThreads) + threadIdx.x) * kWidth;
     sequence = at / layer.hidden;
     unit = at - sequence * layer.hidden;
+    in_states = state_offset(layer, job.direction, sequence, unit);
     sequence_rows = SequenceRows(layer, job.direction, sequence);
     state = static_cast<T*>(job.state) + at;
     sums = static_cast<T*>(job.sums) + sequence * Cell::shape().gates * layer.hidden + unit;
@@ -72,21 +73,20 @@ __global__ void __launch_bounds__(kMostGateThreads<Cell>)
   const GateOwner<T, Cell, kWidth> own(layer, job);
   if (own.sequence >= layer.sequences.batch) return;
   // The first final state carries that state from step to step. If it is wide, the GEMM reads a rounded copy.
-  const int64_t in_states = state_offset(layer, job.direction, own.sequence, own.unit);
   const auto carry = [&](int next_step, const States<Cell, Values<T, kWidth>>& states) {
     const auto carried = zero_if(own.sequence_rows.resets_before(layer, next_step), states);
     store_values(own.state, carried[0]);
-    if (has_wide_states<T>(layer)) store_state<T>(layer, params.final_states[0], in_states, carried[0]);
+    if (has_wide_states<T>(layer)) store_state<T>(layer, params.final_states[0], own.in_states, carried[0]);
 #pragma unroll
     for (int state = 1; state < kShape.states; ++state) {
-      store_values(in_carry<T>(layer, job.carry, state, in_states), carried[state]);
+      store_values(in_carry<T>(layer, job.carry, state, own.in_states), carried[state]);
       if (!own.sequence_rows.has(next_step))
-        store_state<T>(layer, params.final_states, state, in_states, carried[state]);
+        store_state<T>(layer, params.final_states, state, own.in_states, carried[state]);
     }
   };
   if (job.phase == Phase::Start) {
     return carry(0, array_of<0, kShape.states>([&](int state) {
-                   return load_state<T, kWidth>(layer, layer.initial_states, state, in_states);
+                   return load_state<T, kWidth>(layer, layer.initial_states, state, own.in_states);
                  }));
   }
   if (!own.sequence_rows.has(job.index)) return;
@@ -104,8 +104,8 @@ __global__ void __launch_bounds__(kMostGateThreads<Cell>)
     slots[input] = gate_of(input_projection, input);
   const auto options = options_or_sums<Cell, BlockSums>(layer.cell);
   const auto states = array_of<0, kShape.states>([&](int state) {
-    return state == 0 ? load_state<T, kWidth>(layer, params.final_states[0], in_states)
-                      : load_values<kWidth>(in_carry<T>(layer, job.carry, state, in_states));
+    return state == 0 ? load_state<T, kWidth>(layer, params.final_states[0], own.in_states)
+                      : load_values<kWidth>(in_carry<T>(layer, job.carry, state, own.in_states));
   });
   const auto add_products = [&](int first_gate, int end_gate) {
 #pragma unroll
@@ -142,7 +142,6 @@ __global__ void __launch_bounds__(kMostGateThreads<Cell>)
   await_previous_kernel();
   const GateOwner<T, Cell, kWidth> own(layer, job);
   if (own.sequence >= layer.sequences.batch) return;
-  const int64_t in_states = state_offset(layer, job.direction, own.sequence, own.unit);
   const auto pass_on = [&](int gate, const Units& grad) {
     store_values(own.sums + gates_of<Cell>(layer).offset(gate), grad);
   };
@@ -150,14 +149,15 @@ __global__ void __launch_bounds__(kMostGateThreads<Cell>)
     store_values(own.state, grads[0]);
 #pragma unroll
     for (int state = 1; state < kShape.states; ++state) {
-      store_values(in_carry<T>(layer, job.carry, state, in_states), grads[state]);
-      if (next_step < 0) store_state<T>(layer, params.grad_initial_states, state, in_states, grads[state]);
+      store_values(in_carry<T>(layer, job.carry, state, own.in_states), grads[state]);
+      if (next_step < 0)
+        store_state<T>(layer, params.grad_initial_states, state, own.in_states, grads[state]);
     }
   };
   if (job.phase == Phase::Start) {
     for (int gate = 0; gate < kShape.gates && !own.sequence_rows.has(job.index); ++gate) pass_on(gate, {});
     carry(own.sequence_rows.length - 1, array_of<0, kShape.states>([&](int state) {
-            return load_state<T, kWidth>(layer, params.grad_final_states, state, in_states);
+            return load_state<T, kWidth>(layer, params.grad_final_states, state, own.in_states);
           }));
   }
   if (!own.sequence_rows.has(job.index)) return;
@@ -172,16 +172,16 @@ __global__ void __launch_bounds__(kMostGateThreads<Cell>)
                        (own.sequence_rows.row(job.index) * layer.directions + job.direction) * kShape.slots *
                            saved_gates.hidden;
   const auto saved = read_saved<Cell, Units>(
-      load_constants<Cell, T, kWidth>(layer, in_states),
+      load_constants<Cell, T, kWidth>(layer, own.in_states),
       [&](int slot) { return load_values<kWidth>(saved_row + saved_gates.offset(slot)); });
   const bool was_reset = own.sequence_rows.resets_before(layer, job.index);
   const Units previous =
       zero_if(was_reset, job.index > 0 ? load_or_zero<T, kWidth>(params.output, in_row(job.index - 1, 1))
-                                       : load_or_zero<T, kWidth>(layer.initial_operand, in_states));
+                                       : load_or_zero<T, kWidth>(layer.initial_operand, own.in_states));
   const auto incoming = array_of<0, kShape.states>([&](int state) {
     return state == 0 ? load_values<kWidth>(own.state) +
                             load_or_zero<T, kWidth>(params.grad_output, in_row(job.index, 1))
-                      : load_values<kWidth>(in_carry<T>(layer, job.carry, state, in_states));
+                      : load_values<kWidth>(in_carry<T>(layer, job.carry, state, own.in_states));
   });
   const auto options = options_or_sums<Cell, BlockSums>(layer.cell);
   typename Cell::template Gradients<Units> grads(options, incoming, saved, previous);

@@ -5,13 +5,14 @@
 
 namespace paddle_ops::rnn {
 
+constexpr int kProductRegisters = 168, kOwnerRegisters = 2 * 128 - kProductRegisters;  // all start with 128
+
 template <class Cell, class Recurrence, int kDepth, Split kSplit>
 __global__ void __launch_bounds__(kGridThreads, 1)
     mma_grid(PADDLE_OPS_GRID_CONSTANT Recurrence params, PADDLE_OPS_GRID_CONSTANT Plan plan,
              unsigned first_job, char* exchange) {
   constexpr MmaGridShape kShape{Cell::shape(), std::is_same_v<Recurrence, BackwardRecurrence>, kDepth,
                                 kSplit};
-  constexpr int kProductRegisters = 168, kOwnerRegisters = 2 * 128 - kProductRegisters;  // all start with 128
   if constexpr (kHasAsyncCopy) {
     await_previous_kernel();
     const GridTeam<kShape> team(params.layer, plan, first_job, exchange);
