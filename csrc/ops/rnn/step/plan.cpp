@@ -12,6 +12,10 @@ StepPlan plan_of(StepKernel kernel, const Layer& layer, const DeviceLimits& devi
   return {kernel, kernel == StepKernel::Gemms ? kGemmsHandicap * microseconds : microseconds};
 }
 
+int64_t count_weights(const Layer& layer) {
+  return int64_t(layer.cell_shape.gates) * layer.hidden * (layer.hidden + layer.input_size);
+}
+
 }  // namespace
 
 std::vector<StepPlan> list_plans(const Layer& layer, const DeviceLimits& device) {
@@ -47,14 +51,16 @@ bool skips_padding(const Layer& layer) {
   // In float64 the stepwise strategy takes any size. Each step past two costs it as much more than a
   // persistent one as a copy of this many weights takes.
   constexpr int64_t kWeightsPerStep = 1 << 20;
-  const int64_t weights = int64_t(layer.cell_shape.gates) * layer.hidden * (layer.hidden + layer.input_size);
   return layer.dtype == DType::Float64 && !layer.cell_shape.is_own && layer.sequences.steps > 1 &&
-         weights >= (layer.sequences.steps - 2) * kWeightsPerStep;
+         count_weights(layer) >= (layer.sequences.steps - 2) * kWeightsPerStep;
 }
 
 bool skips_padding_backward(const Layer& layer, const DeviceLimits& device) {
   // One step cannot repay copies of the weights, unless many sequences meet them on tensor cores.
-  const int fewest_padded_sequences = size_of(layer.dtype) == 2 ? 32 : 256;
+  // In 16 bits, a copy of 1.4 million weights pays from 32 sequences, and one of 7 million from 100 to 200.
+  constexpr int64_t kManyWeights = 3 << 20;
+  const int fewest_in_16_bits = count_weights(layer) > kManyWeights ? 128 : 32;
+  const int fewest_padded_sequences = size_of(layer.dtype) == 2 ? fewest_in_16_bits : 256;
   const bool is_whole =
       layer.hidden % size_multiple(layer.dtype) == 0 && layer.input_size % size_multiple(layer.dtype) == 0;
   return layer.sequences.steps == 1 &&
