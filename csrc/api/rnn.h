@@ -1,5 +1,5 @@
 // One recurrent layer in one or two directions, or a stack of layers in one. Every array is contiguous and
-// 16-byte aligned.
+// 16-byte aligned, but for the input of a single step.
 //
 // A "row" is one step of one sequence. H is `hidden`, D is `directions`, and G is the cell's count of gates.
 #pragma once
@@ -168,9 +168,13 @@ struct Layer {
   // Set by the core: what the rows of the input, and of each direction's output and its gradient, lack of the
   // padded sizes, where they are used in place.
   int input_padding, output_padding;
+  // A lone layer of one step may take a view at any address, such as `x[:, t]`. As in a MatrixView, or zero.
+  int64_t view_stride;
+  bool view_is_transposed;
   const CellCompiler* compiler;  // of an own cell
 
   constexpr int64_t input_width() const { return input_size - input_padding; }
+  constexpr int64_t input_stride() const { return view_stride ? view_stride : input_width(); }
   constexpr int output_width() const { return hidden - output_padding; }
 };
 

@@ -122,6 +122,17 @@ def test_gru(path):
     assert_last_rows_are_as_alone(lambda x: path.ours(x, None, *parameters)[0], x, axis=1)
 
 
+@pytest.mark.parametrize(("batch", "stride"), [(3, 2**30 + 8), (2, 2**31 + 8), (300, 2**23)])
+def test_a_step_whose_rows_lie_far_apart(batch, stride):
+    cell = po.nn.GRUCell(512, 512, device="cuda", dtype=torch.float16)
+    x = large((batch - 1) * stride + 512).as_strided((batch, 512), (stride, 1))
+    got, want = (
+        [output, *torch.autograd.grad(output.sum(), cell.weight_ih)]
+        for output in (cell(x), cell(x.contiguous()))
+    )
+    torch.testing.assert_close(got, want)
+
+
 def test_one_huge_row():
     x = torch.zeros(1, 2**31 + 2, device="cuda")
     assert [bound.item() for bound in po.softmax(x).aminmax()] == pytest.approx([2**-31] * 2, rel=1e-5, abs=0)

@@ -22,9 +22,10 @@ from support.paths import (
     for_each_strategy,
     over,
     recurrent_paths,
+    step_paths,
     uneven_lengths,
 )
-from support.tensors import floats, randn
+from support.tensors import FLOATS, floats, randn, views_of
 
 LSTM_PATHS = [path for path in every_strategy() if path.op == "lstm"]
 MASKED_PATHS = [
@@ -189,6 +190,35 @@ def test_a_small_cell_is_one_launch(name, dtype):
     for batch in (1, 16):
         x = randn(batch, 100, dtype=dtype)
         assert len(kernels(cell, x, cell(x))) == 1
+
+
+@pytest.mark.gpu
+@over([path for dtype in FLOATS for path in step_paths(dtype)])
+def test_a_single_step_takes_any_view(path):
+    x, *others = path.make_inputs()
+    for view in views_of(x):
+        path.oracle([view, *others]).check(path.ours, path.eps, str(view.stride()))
+
+
+@pytest.mark.gpu
+@floats
+@pytest.mark.parametrize(("batch", "size"), [(1, 13), (3, 16), (40, 61), (40, 64), (900, 256)])
+def test_a_loop_over_a_batch_first_input_copies_no_step(batch, size, dtype):
+    ours, stock = (cell.to("cuda", dtype) for cell in twins("LSTMCell", size, 64))
+    inputs = randn(batch, 5, size, dtype=dtype)
+
+    def loop(cell, inputs):
+        state = None
+        for x in inputs.unbind(1):
+            state = cell(x, state)
+        return state
+
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        launched = kernels(loop, ours, inputs)
+    assert "aten::copy_" not in {event.name for event in profile.events()}
+    assert launched and not any("copy" in name or "cast" in name for name in launched)
+    tolerance = 16 * torch.finfo(dtype).eps
+    torch.testing.assert_close(loop(ours, inputs), loop(stock, inputs), rtol=0, atol=tolerance)
 
 
 @pytest.mark.gpu

@@ -26,7 +26,7 @@ from support import references
 from support.accuracy import Oracle, outputs_and_gradients
 from support.launches import plan_rank, setting
 from support.steps import PLANNED_STEPS, fused, results_of, textbook_gru
-from support.tensors import FLOATS, randn
+from support.tensors import FLOATS, randn, views_of
 
 plans = extension.plans
 SM_COUNT = 16
@@ -690,11 +690,12 @@ def scan_each_plan():
 
 def launch(path):
     """On inputs that take one launch each to make. Their mean gives layer_norm its second reduction."""
+    x, *others = path.make_inputs(lambda *shape, dtype, scale: torch.rand(shape, dtype=dtype, device="cuda"))
+    # All cells read a single step's input alike.
+    takes_views = path.op == "rnn" and path.strategies[0].startswith("step_")
     with path.planned():
-        outputs_and_gradients(
-            path.ours,
-            path.make_inputs(lambda *shape, dtype, scale: torch.rand(shape, dtype=dtype, device="cuda")),
-        )
+        for view in [x, *views_of(x)] if takes_views else [x]:
+            outputs_and_gradients(path.ours, [view, *others])
 
 
 def main():

@@ -13,13 +13,24 @@ def randn(*shape, dtype=torch.float32, device="cuda", scale=1.0, shift=0.0):
 
 def misaligned(tensor):
     """The same values, contiguous, one element past an aligned address."""
-    buffer = tensor.new_empty(tensor.numel() + 1)
+    # Kernels may read and discard the rest of the first pack, so it must not look unwritten to initcheck.
+    buffer = tensor.new_full([tensor.numel() + 1], torch.nan if tensor.is_floating_point() else 1)
     return buffer[1:].view(tensor.shape).copy_(tensor)
 
 
 def transposed(tensor):
     """The same values, with the first axis innermost."""
     return tensor.transpose(0, -1).contiguous().transpose(0, -1)
+
+
+def with_gaps(tensor, gap):
+    """The same values, with so many NaNs after each row."""
+    return torch.nn.functional.pad(tensor, (0, gap), value=torch.nan)[..., :-gap]
+
+
+def views_of(tensor):
+    """Its rows a pack apart, an element apart, misaligned and transposed."""
+    return [with_gaps(tensor, 8), with_gaps(tensor, 1), misaligned(tensor), transposed(tensor)]
 
 
 def describe(tensors):

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <numeric>
+#include <optional>
 
 #include "binding/common/context.h"
+#include "binding/common/matrix_operand.h"
 #include "binding/rnn/call.h"
 #include "binding/rnn/held_arrays.h"
 #include "binding/rnn/precision.h"
@@ -33,7 +35,7 @@ class RnnOperands : HeldArrays {
     layer.allow_split = call_.options.is_cell_module ? matmul_allows_tf32() : rnn_allows_tf32();
     layer.allow_tf32 = layer.allow_split && !torch_is_exact(layer, options.is_cell_module);
     rnn::Sequences& all = layer.sequences;
-    layer.input = hold("input", call.input, all.rows * (layer.takes_projection ? gates : layer.input_size));
+    hold_input(layer.takes_projection ? gates : layer.input_size);
     TORCH_CHECK(present(call.cx) == (options.is_lstm() && present(call.hx)), check.op,
                 ": an LSTM takes both states or neither, and the other cells one");
     layer.initial_states = {states("hx", call.hx), states("cx", call.cx)};
@@ -77,6 +79,20 @@ class RnnOperands : HeldArrays {
  private:
   static int checked_steps(int64_t steps) { return c10::checked_convert<int>(steps, "the number of steps"); }
 
+  // A loop gives a cell views, such as `x[:, t]`, whose copy would be a second launch for each step.
+  void hold_input(int64_t width) {
+    const Tensor& input = call_.input;
+    check_.holds("input", input, input, input.scalar_type(), layer.sequences.rows * width);
+    const bool is_lone_step =
+        layer.sequences.steps == 1 && call_.options.layers == 1 && !layer.takes_projection;
+    if (!is_lone_step || (input.is_contiguous() && is_aligned(data(input)))) {
+      layer.input = hold(input);
+      return;
+    }
+    const MatrixView& view = view_.emplace(input).matrix;
+    layer.input = view.data, layer.view_stride = view.stride, layer.view_is_transposed = view.transposed;
+  }
+
   rnn::Sequences padded() const {
     const bool batch_first = call_.options.batch_first;
     const int64_t steps = call_.input.size(batch_first ? 1 : 0),
@@ -112,6 +128,7 @@ class RnnOperands : HeldArrays {
   }
 
   const RnnCall& call_;
+  std::optional<MatrixOperand> view_;
 };
 
 }  // namespace paddle_ops::binding

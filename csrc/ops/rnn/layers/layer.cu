@@ -32,7 +32,8 @@ MatrixView blocks_of(const Layer& layer, const void* data, int blocks, int direc
 }
 
 MatrixView input_of(const Layer& layer) {
-  return {layer.input, layer.sequences.rows, layer.input_size, layer.input_width()};
+  return {layer.input, layer.sequences.rows, layer.input_size, layer.input_stride(),
+          layer.view_is_transposed};
 }
 
 MatrixView weight_ih_of(const Layer& layer, int direction) {

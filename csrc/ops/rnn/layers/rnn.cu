@@ -1,6 +1,7 @@
 // The entry points. A layer whose sizes are not whole packs runs as a slightly larger one, whose extra
 // units and inputs meet only zero weights and so reach no real unit: one launch pads, and one crops. The
 // input, the output and its gradient stay in place where the kernels that touch them can take any size.
+#include "api/cast.h"
 #include "ops/rnn/layers/layer.h"
 #include "ops/rnn/step/plan.h"
 #include "ops/shared/repack.h"
@@ -30,6 +31,29 @@ struct Shapes {
   Extents input, output, operand, state, other_states;
   Parameters<Extents> first_layer, upper_layer;
 };
+
+// The layer with a copy of its input, if that is a view.
+Layer with_contiguous_input(Context& context, Layer layer) {
+  if (!layer.view_stride) return layer;
+  const MatrixView view = input_of(layer);
+  const int64_t count = view.rows * view.columns;
+  cast::Layout layout;
+  layout.append(view.columns, view.transposed ? view.stride : 1);
+  layout.append(view.rows, view.transposed ? 1 : view.stride);
+  void* copy = context.scratch(count * size_of(layer.dtype));
+  cast::run(context, {view.data, copy, layer.dtype, layer.dtype, count}, layout);
+  layer.input = copy, layer.view_stride = 0, layer.view_is_transposed = false;
+  return layer;
+}
+
+// Whether a single step can read its input in place.
+bool reads_in_place(const Layer& layer, bool takes_transposed) {
+  const MatrixView input = input_of(layer);
+  // The kernels expect rows of whole packs to start on packs, and cuBLAS may hold a stride in an int.
+  const bool is_whole = layer.input_size % size_multiple(layer.dtype) == 0;
+  return (takes_transposed || !input.transposed) && (!is_whole || input.moves_in_packs(layer.dtype)) &&
+         input.stride <= INT32_MAX;
+}
 
 // The layer with whole packs, and the paddings that the input and the output go without.
 Layer with_arrays_in_place(const Context& context, const Layer& given, int layers, bool backward) {
@@ -135,8 +159,11 @@ void forward(Context& context, const ForwardParams& given, const Stack& stack) {
   Layer& layer = params.layer;
   if (layer.sequences.batch == 0) return zero_past_lengths(context, layer, params.output, layer.hidden);
   layer.sequences = with_tables(context, layer.sequences);
-  if (const auto kernel =
-          stack.layers == 1 ? plan_single_step(layer, context.device, context.plan_rank) : std::nullopt) {
+  const auto kernel =
+      stack.layers == 1 ? plan_single_step(layer, context.device, context.plan_rank) : std::nullopt;
+  if (!kernel || !reads_in_place(layer, kernel == StepKernel::Gemms))
+    layer = with_contiguous_input(context, layer);
+  if (kernel) {
     if (kernel == StepKernel::Dots) return run_dot_step(context, params);
     if (kernel == StepKernel::Gemms) return run_gemm_step(context, params);
     if (kernel == StepKernel::Wgmma) return run_wgmma_steps(context, params);
@@ -157,33 +184,35 @@ void forward(Context& context, const ForwardParams& given, const Stack& stack) {
 }
 
 void backward(Context& context, const BackwardParams& given, const Stack& stack) {
-  const auto run = [&](const BackwardParams& params, const Stack& own) {
+  BackwardParams params = given;
+  Layer& layer = params.layer;
+  const bool is_unpadded_step = stack.layers == 1 && skips_padding_backward(layer, context.device);
+  if (!is_unpadded_step || !reads_in_place(layer, false)) layer = with_contiguous_input(context, layer);
+  const auto run = [&](const Stack& own) {
     stack.layers == 1 ? backward_layer(context, params) : backward_stack(context, params, own);
   };
-  if ((stack.layers == 1 && skips_padding_backward(given.layer, context.device)) ||
-      (!stack.kept && skips_padding(given.layer))) {
-    BackwardParams params = given;
-    params.layer.sequences = with_tables(context, given.layer.sequences);
+  if (is_unpadded_step || (!stack.kept && skips_padding(layer))) {
+    layer.sequences = with_tables(context, layer.sequences);
     // Otherwise the gradients would not lie over the saved gates, or would not start on a pack.
-    params.may_overwrite_gates &= given.layer.hidden % size_multiple(given.layer.dtype) == 0;
-    return run(params, stack);
+    params.may_overwrite_gates &= layer.hidden % size_multiple(layer.dtype) == 0;
+    return run(stack);
   }
-  Padding padding(context, given.layer, stack.layers, true);
-  BackwardParams params{padding.of(given.layer),
-                        padding.of_output(given.output),
-                        given.gates,
-                        padding.of_output(given.grad_output),
-                        padding.of(given.grad_final_states),
-                        padding.of(given.grad_input, &Shapes::input),
-                        padding.of(given.grad_initial_states),
-                        {},
-                        given.may_overwrite_gates};
-  for (int d = 0; d < given.layer.directions; ++d)
+  Padding padding(context, layer, stack.layers, true);
+  params = {padding.of(layer),
+            padding.of_output(given.output),
+            given.gates,
+            padding.of_output(given.grad_output),
+            padding.of(given.grad_final_states),
+            padding.of(given.grad_input, &Shapes::input),
+            padding.of(given.grad_initial_states),
+            {},
+            given.may_overwrite_gates};
+  for (int d = 0; d < layer.directions; ++d)
     params.grads[d] = padding.of(given.grads[d], &Shapes::first_layer);
-  params.layer.sequences = with_tables(context, given.layer.sequences);
+  layer.sequences = with_tables(context, layer.sequences);
   const Stack padded = padding.of(stack);
   padding.pad();
-  run(params, padded);
+  run(padded);
   padding.crop();
 }
 

@@ -31,7 +31,8 @@ __global__ void __launch_bounds__(kThreads) dot_step(PADDLE_OPS_GRID_CONSTANT St
   const T* weight = static_cast<const T*>(of_state ? layer.parameters[direction].weight_hh
                                                    : layer.parameters[direction].weight_ih);
   const T* vectors = static_cast<const T*>(of_state ? layer.initial_operand : layer.input);
-  const int64_t first_vector = of_state ? direction * batch : 0;
+  const int64_t first_vector = of_state ? direction * batch : 0,
+                stride = of_state ? layer.hidden : layer.input_stride();
   Real sums[kRows][kGates] = {};
 #pragma unroll 2
   for (int64_t k = threadIdx.x % kWarpSize * kWidth; vectors && k < depth; k += kWarpSize * kWidth) {
@@ -41,7 +42,7 @@ __global__ void __launch_bounds__(kThreads) dot_step(PADDLE_OPS_GRID_CONSTANT St
     }
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      const int64_t at = (first_vector + min(first + row, batch - 1)) * depth + k;
+      const int64_t at = (first_vector + min(first + row, batch - 1)) * stride + k;
       const auto vector = load_values<kWidth>(vectors + at);
       const auto operand = kGates > kShape.direct_gates && of_state
                                ? load_values<kWidth>(static_cast<const T*>(step.operands) + at)

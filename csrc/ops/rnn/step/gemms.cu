@@ -42,15 +42,15 @@ void run_gemm_step(Context& context, const ForwardParams& params) {
   void* of_input = allocate_rows(context, layer, layer.cell_shape.gates);
   void* of_state = layer.initial_operand ? allocate_rows(context, layer, layer.cell_shape.gates) : nullptr;
   for (int d = 0; d < layer.directions; ++d) {
-    const auto product = [&](const void* vectors, const void* weight, int64_t depth, void* results) {
-      multiply(context, {vectors, batch, depth, depth}, MatrixView{weight, sums, depth, depth}.t(),
+    const auto product = [&](const MatrixView& vectors, const void* weight, void* results) {
+      multiply(context, vectors, MatrixView{weight, sums, vectors.columns, vectors.columns}.t(),
                {advance(results, layer.dtype, d * batch * sums), batch, sums, sums},
                {layer.dtype, layer.allow_tf32});
     };
-    product(layer.input, layer.parameters[d].weight_ih, layer.input_size, of_input);
+    product(input_of(layer), layer.parameters[d].weight_ih, of_input);
     if (of_state)
-      product(advance(layer.initial_operand, layer.dtype, d * batch * hidden), layer.parameters[d].weight_hh,
-              hidden, of_state);
+      product({advance(layer.initial_operand, layer.dtype, d * batch * hidden), batch, hidden, hidden},
+              layer.parameters[d].weight_hh, of_state);
   }
 
   const StepParams step = first_step(params);

@@ -48,9 +48,9 @@ class TileProduct {
   }
 
   // Adds the product of the tile's rows of vectors[batch, depth] and of weight[G H, depth], for the joint
-  // gates, the others, or all. Rows past the last keep what the stage held.
-  __device__ void add(const Layer& layer, const T* vectors, int64_t first_sequence, const T* weight,
-                      int first_unit, int64_t depth, bool to_joint, bool to_others) {
+  // gates, the others, or all. The vectors lie `stride` apart. Rows past the last keep what the stage held.
+  __device__ void add(const Layer& layer, const T* vectors, int64_t stride, int64_t first_sequence,
+                      const T* weight, int first_unit, int64_t depth, bool to_joint, bool to_others) {
     const int own = threadIdx.x % kRowPacks * kWidth;
     const T* sources[kCopies];
     unsigned present = 0;
@@ -62,7 +62,7 @@ class TileProduct {
       const bool exists = is_vector ? first_sequence + row < layer.sequences.batch : unit < layer.hidden;
       const int64_t index =
           is_vector ? first_sequence + row : gates_of<Cell>(layer).offset(in_weight / kTile.units()) + unit;
-      sources[i] = (is_vector ? vectors : weight) + (exists ? index * depth : 0) + own;
+      sources[i] = (is_vector ? vectors : weight) + (exists ? index * (is_vector ? stride : depth) : 0) + own;
       present |= exists << i;
     }
 
@@ -204,7 +204,8 @@ __global__ void __launch_bounds__(step_tile(kLarge).threads(), sizeof(T) == 8 ? 
   for (int term = !layer.initial_operand ? kInput : has_operand ? kOperand : kState; term <= kInput; ++term) {
     const T* states = static_cast<const T*>(term == kState ? layer.initial_operand : step.operands) +
                       state_offset(layer, direction, 0, 0);
-    product.add(layer, term == kInput ? static_cast<const T*>(layer.input) : states, first_sequence,
+    product.add(layer, term == kInput ? static_cast<const T*>(layer.input) : states,
+                term == kInput ? layer.input_stride() : layer.hidden, first_sequence,
                 static_cast<const T*>(term == kInput ? parameters.weight_ih : parameters.weight_hh),
                 first_unit, term == kInput ? layer.input_size : layer.hidden, kAllDirect || term != kOperand,
                 kAllDirect || (has_operand && term != kState));

@@ -111,7 +111,7 @@ void run_wgmma_steps(Context& context, const ForwardParams& params) {
 
   for (int d = 0; d < layer.directions; ++d) {
     const Parameters<const void*>& parameters = layer.parameters[d];
-    Term input{map_rows(layer.input, layer.input_size, layer.input_size),
+    Term input{map_rows(layer.input, layer.input_size, layer.input_stride()),
                map_weight(parameters.weight_ih, layer.input_size), 0, int(layer.input_size)};
     Term state{.weight = map_weight(parameters.weight_hh, hidden)};
     if (layer.initial_operand) {
