@@ -22,7 +22,7 @@ from support.paths import (
     recurrent_paths,
     softmax_paths,
 )
-from support.tensors import misaligned, transposed
+from support.tensors import in_wider_rows, misaligned, transposed
 
 pytestmark = pytest.mark.gpu
 on_every_strategy = over(every_strategy())
@@ -30,10 +30,6 @@ on_every_strategy = over(every_strategy())
 
 def with_gaps(tensor):
     return torch.stack([tensor, tensor * torch.nan], -1)[..., 0]
-
-
-def in_wider_rows(tensor):
-    return torch.nn.functional.pad(tensor, (0, 8), value=torch.nan)[..., :-8]
 
 
 @on_every_strategy

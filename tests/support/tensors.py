@@ -23,14 +23,14 @@ def transposed(tensor):
     return tensor.transpose(0, -1).contiguous().transpose(0, -1)
 
 
-def with_gaps(tensor, gap):
+def in_wider_rows(tensor, gap=8):
     """The same values, with so many NaNs after each row."""
     return torch.nn.functional.pad(tensor, (0, gap), value=torch.nan)[..., :-gap]
 
 
 def views_of(tensor):
     """Its rows a pack apart, an element apart, misaligned and transposed."""
-    return [with_gaps(tensor, 8), with_gaps(tensor, 1), misaligned(tensor), transposed(tensor)]
+    return [in_wider_rows(tensor), in_wider_rows(tensor, 1), misaligned(tensor), transposed(tensor)]
 
 
 def describe(tensors):
