@@ -45,7 +45,7 @@ using Jobs = JobTable<Job, kMaxTallProducts>;
 
 // A tile's place in its product, and how its block is laid out.
 struct Tile {
-  int top, left, height, width;
+  int top, left, height, width, warps_across;
   // A row of a stage has a's columns and then b's. What pads them meets only sums that nobody reads.
   int row_size, stage_rows;
 
@@ -54,11 +54,11 @@ struct Tile {
         left(index % job.tiles_across() * kTileSide),
         height(min(int(job.a.columns) - top, kTileSide)),
         width(min(int(job.b.columns) - left, kTileSide)),
+        warps_across(max(1, ceil_div(width, kWarpWidth))),
         row_size(b_in_row() + round_up(width, kFragmentSide) + kPadding),
         stage_rows(kStageBytes / (row_size * kStepBytes) * kStepBytes / element_bytes) {}
 
   __device__ int b_in_row() const { return round_up(height, kFragmentSide); }
-  __device__ int warps_across() const { return max(1, ceil_div(width, kWarpWidth)); }
 };
 
 // A thread copies the same pack of every so many rows.
@@ -156,10 +156,10 @@ template <class T, bool kTensorCores>
 class ProductSums {
  public:
   __device__ explicit ProductSums(const Tile& tile) {
-    const int warps_of_slice = ceil_div(tile.height, kWarpHeight) * tile.warps_across();
+    const int warps_of_slice = ceil_div(tile.height, kWarpHeight) * tile.warps_across;
     const int own = warp() % warps_of_slice;
     slice_ = warp() / warps_of_slice, slices_ = kWarps / warps_of_slice;
-    top_ = own / tile.warps_across() * kWarpHeight, left_ = own % tile.warps_across() * kWarpWidth;
+    top_ = own / tile.warps_across * kWarpHeight, left_ = own % tile.warps_across * kWarpWidth;
   }
 
   __device__ void add(const T* stage, const Tile& tile) {
@@ -176,7 +176,7 @@ class ProductSums {
   // The whole block calls this. The slices meet where the stages were.
   __device__ void store(float* partials, int stride, const Tile& tile) const {
     float* room = reinterpret_cast<float*>(dynamic_shared());
-    const int row_size = tile.warps_across() * kWarpWidth + kPadding;
+    const int row_size = tile.warps_across * kWarpWidth + kPadding;
     const int slice_size = round_up(tile.height, kWarpHeight) * row_size;
     float* own =
         room + slice_ * slice_size + (top_ + lane_index() / 4) * row_size + left_ + lane_index() % 4 * 2;
@@ -187,9 +187,9 @@ class ProductSums {
         store_values(own + 8 * (i * row_size + j), std::array{at(i, 2 * j), at(i, 2 * j + 1)});
     }
     __syncthreads();
-    const int column = threadIdx.x % (tile.warps_across() * kWarpWidth / 4) * 4;
-    const int down = kThreads / (tile.warps_across() * kWarpWidth / 4);
-    const int y = threadIdx.x / (tile.warps_across() * kWarpWidth / 4);
+    const int column = threadIdx.x % (tile.warps_across * kWarpWidth / 4) * 4;
+    const int down = kThreads / (tile.warps_across * kWarpWidth / 4);
+    const int y = threadIdx.x / (tile.warps_across * kWarpWidth / 4);
     if (y >= down || column >= tile.width) return;
 #pragma unroll 4
     for (int row = y; row < tile.height; row += down) {
