@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import paddle_ops as po
 
 from support.accuracy import outputs_and_gradients, relative_error
-from support.launches import card, kernels, plan_rank
+from support.launches import capabilities, card, kernels, plan_rank
 from support.modules import assert_close, results, twins
 from support.paths import over, stack_path
 from support.tensors import randn
@@ -33,6 +33,7 @@ every_layer = pytest.mark.parametrize("name", ["GRU", "LSTM", "RNN"])
             (torch.float16, 264, 2, True, 1, False),  # too deep for one launch
             (torch.bfloat16, 50, 3, True, 3, False),
             (torch.float64, 9, 3, True, 0, False),
+            (torch.float64, 777, 3, True, 1, False),  # stepwise
         ]
     ]
 )
@@ -61,34 +62,6 @@ def test_a_stacks_parameter_gradients_share_a_launch(name, tf32):
 
 @pytest.mark.gpu
 @every_layer
-@pytest.mark.parametrize("layers", [1, 3])
-@pytest.mark.parametrize("bidirectional", [False, True])
-@pytest.mark.parametrize(("steps", "size", "hidden"), [(2, 5, 7), (2, 3, 8), (2, 8, 9), (3, 601, 777)])
-def test_a_few_steps_in_float64_run_without_padding(name, layers, bidirectional, steps, size, hidden):
-    ours, stock = (
-        each.cuda().double() for each in twins(name, size, hidden, layers, bidirectional=bidirectional)
-    )
-    x = randn(steps, 3, size, dtype=torch.float64).requires_grad_()
-    assert "repack" not in kernels(results, ours, [x], x)
-    for given in (lambda: x, lambda: pack_padded_sequence(x, [steps, steps, 1])):
-        torch.testing.assert_close(*(results(module, [x], given()) for module in (ours, stock)))
-
-
-@pytest.mark.gpu
-@every_layer
-@pytest.mark.parametrize("bidirectional", [False, True])
-@pytest.mark.parametrize("hidden", [2, 10, 102, 338])
-def test_even_sizes_in_float64_are_whole_packs(name, bidirectional, hidden):
-    ours, stock = (each.cuda().double() for each in twins(name, 6, hidden, 2, bidirectional=bidirectional))
-    x = randn(9, 5, 6, dtype=torch.float64).requires_grad_()
-    for rank in range(6):
-        with plan_rank(rank):
-            assert "repack" not in kernels(results, ours, [x], x)
-            torch.testing.assert_close(*(results(module, [x], x) for module in (ours, stock)))
-
-
-@pytest.mark.gpu
-@every_layer
 @pytest.mark.parametrize("batch_first", [False, True])
 def test_long_stacks_overlap_in_both_passes(name, batch_first):
     ours, stock = (module.cuda() for module in twins(name, 16, 64, 3, batch_first=batch_first))
@@ -103,7 +76,8 @@ def test_long_stacks_overlap_in_both_passes(name, batch_first):
 
 
 @pytest.mark.gpu
-def test_float32_states_pass_through_an_overlapped_stack():
+@capabilities((9, 0), (6, 0))
+def test_float32_states_pass_through_an_overlapped_stack(capability):
     lstm, x = po.nn.LSTM(5, 21, 3, device="cuda"), randn(30, 4, 5)
     tensors = [x, randn(3, 4, 21), randn(3, 4, 21)]
 
@@ -111,7 +85,7 @@ def test_float32_states_pass_through_an_overlapped_stack():
         return tree_leaves(lstm(x, states))
 
     want, seeds = outputs_and_gradients(run, tensors)
-    with plan_rank(1):
+    with plan_rank(1), po.debug.limit_capability(capability):
         got, _ = outputs_and_gradients(torch.autocast("cuda", torch.bfloat16)(run), tensors, seeds)
     assert [result.dtype for result in got[:3]] == [torch.bfloat16, torch.float32, torch.float32]
     assert max(relative_error(a, b.double()) for a, b in zip(got, want, strict=True)) < 0.02

@@ -593,7 +593,7 @@ def tall_paths(dtype):
 
 
 def stack_path(dtype, mode, layout, hidden, drops=False, layers=3, rank=1, card=CARDS[0], tf32=False):
-    """Layers overlap under any rank but 0, if they have a persistent plan: in one launch, if they can."""
+    """Layers overlap under any rank but 0: in one launch if they can, and stepwise if nothing else can."""
     cell = mode[:4].strip("_").lower()
     x = {"packed": (sum(PACKED_BATCH_SIZES), 7), "batch_first": (9, 11, 7)}.get(layout, (11, 9, 7))
     shapes = [x, *[(layers, 9, hidden)] * STATES[cell]]
@@ -610,6 +610,7 @@ def stack_paths(dtype):
     yield stack_path(dtype, "LSTM", "batch_first", 72, layers=2)
     yield stack_path(dtype, "RNN_TANH", "batch_first", 13, drops=True, layers=2, rank=0)
     yield stack_path(dtype, "GRU", "packed", 24, layers=2, rank=0, card=CARDS[3])
+    yield stack_path(dtype, "LSTM", "masked", 24, drops=True, card=CARDS[3])
 
 
 def cast_paths(rows=301):

@@ -53,13 +53,14 @@ RnnResults with_stacked_states(RnnCall call, Run run) {
 }
 
 // How many layers the kernels get at once, so that they can overlap them. A single step has a faster kernel,
-// and two layers of more units than this need more than a cluster each.
+// and two layers of more units than this need more than a cluster each. In float64 they overlap stepwise.
 int64_t layers_at_once(const RnnCall& call) {
   constexpr int kMaxStackedUnits = 512;
   const c10::SymInt steps = present(call.batch_sizes) ? call.batch_sizes->sym_size(0)
                                                       : call.input.sym_size(call.options.batch_first ? 1 : 0);
   const bool stacks = call.options.directions == 1 && !call.options.has_weight_hr &&
-                      TORCH_STATICALLY_KNOWN_TRUE(call.hidden().sym_le(kMaxStackedUnits)) &&
+                      (call.input.scalar_type() == at::kDouble ||
+                       TORCH_STATICALLY_KNOWN_TRUE(call.hidden().sym_le(kMaxStackedUnits))) &&
                       !TORCH_STATICALLY_KNOWN_TRUE(steps.sym_le(1));
   return stacks ? rnn::kMaxStackLayers : 1;
 }

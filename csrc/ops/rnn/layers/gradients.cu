@@ -7,7 +7,7 @@
 #include "ops/shared/repack.h"
 #include "ops/shared/row_products.h"
 #include "ops/shared/transpose.h"
-#include "runtime/gemm.h"
+#include "runtime/independent_gemms.h"
 
 namespace paddle_ops::rnn {
 namespace {
@@ -59,7 +59,7 @@ int64_t rows_per_part(int64_t rows, int64_t most_parts, int multiple) {
 // result = a^T @ b. A small result over many rows would keep few SMs busy, so the rows are cut into a batch
 // of GEMMs, and `folds` gets the job of adding those.
 void reduce_rows(Context& context, const Layer& layer, MatrixView a, MatrixView b, void* result,
-                 std::vector<FoldJob>& folds) {
+                 IndependentGemms& gemms, std::vector<FoldJob>& folds) {
   constexpr int kTile = 128;
   const int64_t rows = a.rows, size = a.columns * b.columns;
   // cuBLAS's own split is as good, up to these counts of rows. Within half a tile it gives up sooner.
@@ -71,7 +71,7 @@ void reduce_rows(Context& context, const Layer& layer, MatrixView a, MatrixView 
   // The parts' sums are float32, which cuBLAS forms from bfloat16 only where the tensor cores take it.
   const bool can_widen = layer.dtype != DType::BFloat16 || context.device.capability >= kMmaCapability;
   if (rows < fewest_rows || wanted_parts < 4 || !can_widen)
-    return multiply(context, a.t(), b, {result, a.columns, b.columns, b.columns}, options);
+    return gemms.add(a.t(), b, {result, a.columns, b.columns, b.columns}, options);
 
   const int64_t part_rows = rows_per_part(rows, wanted_parts, b.transposed ? size_multiple(layer.dtype) : 1);
   const int64_t whole_parts = rows / part_rows;
@@ -92,7 +92,7 @@ void reduce_rows(Context& context, const Layer& layer, MatrixView a, MatrixView 
     options.batches = batches;
     const MatrixView sums{
         advance(partials, real, first_part * size), a.columns, b.columns, b.columns, false, size};
-    multiply(context, part_of(a).t(), part_of(b), sums, options);
+    gemms.add(part_of(a).t(), part_of(b), sums, options);
   };
   run(0, whole_parts, part_rows);
   if (parts > whole_parts) run(whole_parts, 1, rows - whole_parts * part_rows);
@@ -132,7 +132,8 @@ std::vector<RowProduct> list_gradients(const BackwardRecurrence& params) {
   return gradients;
 }
 
-void run_gemms(Context& context, const BackwardRecurrence& params, const std::vector<RowProduct>& gradients) {
+void run_gemms(Context& context, const BackwardRecurrence& params, const std::vector<RowProduct>& gradients,
+               IndependentGemms& gemms) {
   const Layer& layer = params.layer;
   // The sums of all columns, with this many for each direction. Each bias folds those that its `a` covers.
   const int64_t row_width = layer.cell_shape.slots * layer.hidden;
@@ -142,7 +143,7 @@ void run_gemms(Context& context, const BackwardRecurrence& params, const std::ve
   std::vector<FoldJob> folds;
   RowOperands operands(context, layer);
   for (const auto& [a, b, result, column_sums] : gradients) {
-    if (result) reduce_rows(context, layer, a, operands.prepare(b), result, folds);
+    if (result) reduce_rows(context, layer, a, operands.prepare(b), result, gemms, folds);
     if (!column_sums) continue;
     if (!all_sums.data) all_sums = sum_columns(context, params.grad_gates, a.rows, a.stride, layer.dtype);
     const int64_t first = (static_cast<const char*>(a.data) - static_cast<const char*>(params.grad_gates)) /
@@ -152,6 +153,7 @@ void run_gemms(Context& context, const BackwardRecurrence& params, const std::ve
         advance(own.data, accumulator_of(layer.dtype), first / row_width * sums_width + first % row_width);
     folds.push_back({own, a.columns, column_sums});
   }
+  gemms.finish();
   fold(context, layer.dtype, folds);
 }
 
@@ -162,6 +164,26 @@ bool try_few_columns(Context& context, const Layer& layer, const MatrixView& gra
   const fc::Plan plan = fc::plan_forward(problem, context.device, 0);
   if (plan.strategy != fc::Strategy::FewColumns) return false;
   return fc::run_skinny(context, {.problem = problem, .output = grad_input}, plan), true;
+}
+
+void form_input_gradient(Context& context, const BackwardRecurrence& params, IndependentGemms& gemms) {
+  const Layer& layer = params.layer;
+  const int64_t rows = layer.sequences.rows;
+  const CellShape cell = layer.cell_shape;
+  if (layer.takes_projection) {
+    Repacker repacker(context, layer.dtype);
+    repacker.resize(params.grad_gates, {rows, cell.slots, layer.hidden}, params.grad_input,
+                    {rows, cell.inputs(), layer.hidden});
+    return repacker.run();
+  }
+  for (int d = 0; d < layer.directions; ++d) {
+    const MatrixView grads = blocks_of(layer, params.grad_gates, cell.slots, d, 0, cell.gates);
+    if (d == 0 && try_few_columns(context, layer, grads, params.grad_input)) continue;
+    const ScratchScope scope(context);
+    gemms.add(grads, as_right_operand(context, layer, weight_ih_of(layer, d)),
+              {params.grad_input, rows, layer.input_size, layer.input_size},
+              {.dtype = layer.dtype, .allow_tf32 = layer.allow_tf32, .accumulate = d > 0});
+  }
 }
 
 }  // namespace
@@ -181,8 +203,10 @@ void provide_bias_sums(Context& context, BackwardRecurrence& params, const Plan&
   if (count > 0) params.bias_sums = static_cast<float*>(context.scratch(count * sizeof(float)));
 }
 
-void form_parameter_gradients(Context& context, std::span<const BackwardRecurrence> layers) {
+void form_gradients(Context& context, std::span<const BackwardRecurrence> layers) {
   const Layer& first = layers[0].layer;
+  IndependentGemms gemms(context);
+  if (layers.back().grad_input) form_input_gradient(context, layers.back(), gemms);
   std::vector<RowProduct> tall;
   for (const BackwardRecurrence& params : layers) {
     const std::vector<RowProduct> gradients = list_gradients(params);
@@ -190,30 +214,11 @@ void form_parameter_gradients(Context& context, std::span<const BackwardRecurren
     if (suits_tall_products(context.device, first.dtype, gradients)) {
       tall.insert(tall.end(), gradients.begin(), gradients.end());
     } else {
-      run_gemms(context, params, gradients);
+      run_gemms(context, params, gradients, gemms);
     }
   }
+  gemms.finish();
   run_tall_products(context, first.dtype, first.allow_tf32, tall);
-}
-
-void form_input_gradient(Context& context, const BackwardRecurrence& params) {
-  const Layer& layer = params.layer;
-  const int64_t rows = layer.sequences.rows;
-  const CellShape cell = layer.cell_shape;
-  if (layer.takes_projection) {
-    Repacker repacker(context, layer.dtype);
-    repacker.resize(params.grad_gates, {rows, cell.slots, layer.hidden}, params.grad_input,
-                    {rows, cell.inputs(), layer.hidden});
-    return repacker.run();
-  }
-  for (int d = 0; d < layer.directions; ++d) {
-    const MatrixView grads = blocks_of(layer, params.grad_gates, cell.slots, d, 0, cell.gates);
-    if (d == 0 && try_few_columns(context, layer, grads, params.grad_input)) continue;
-    const ScratchScope scope(context);
-    multiply(context, grads, as_right_operand(context, layer, weight_ih_of(layer, d)),
-             {params.grad_input, rows, layer.input_size, layer.input_size},
-             {.dtype = layer.dtype, .allow_tf32 = layer.allow_tf32, .accumulate = d > 0});
-  }
 }
 
 MatrixView as_right_operand(Context& context, const Layer& layer, const MatrixView& weight) {

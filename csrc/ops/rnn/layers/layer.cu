@@ -1,6 +1,6 @@
 // A layer's passes: the projection of every step's input, the recurrence, and the gradients.
 #include "ops/rnn/layers/layer.h"
-#include "runtime/gemm.h"
+#include "runtime/independent_gemms.h"
 #include "runtime/launch.cuh"
 
 namespace paddle_ops::rnn {
@@ -16,11 +16,13 @@ Plan plan_for(const Context& context, const Layer& layer, bool backward) {
 
 void project(Context& context, const Layer& layer, void* input_projection, int blocks) {
   if (suits_narrow_projection(layer)) return run_narrow_projection(context, layer, input_projection, blocks);
+  IndependentGemms gemms(context);
   for (int d = 0; d < layer.directions; ++d) {
-    multiply(context, input_of(layer), weight_ih_of(layer, d).t(),
-             blocks_of(layer, input_projection, blocks, d, 0, layer.cell_shape.gates),
-             {layer.dtype, layer.allow_tf32});
+    gemms.add(input_of(layer), weight_ih_of(layer, d).t(),
+              blocks_of(layer, input_projection, blocks, d, 0, layer.cell_shape.gates),
+              {layer.dtype, layer.allow_tf32});
   }
+  gemms.finish();
 }
 
 }  // namespace
@@ -91,8 +93,7 @@ void backward_layer(Context& context, const BackwardParams& params) {
     provide_bias_sums(context, recurrence, plan);
     if (!run_recurrence(context, recurrence, plan)) recurrence.bias_sums = nullptr;
   }
-  if (params.grad_input) form_input_gradient(context, recurrence);
-  form_parameter_gradients(context, {&recurrence, 1});
+  form_gradients(context, {&recurrence, 1});
 }
 
 }  // namespace paddle_ops::rnn

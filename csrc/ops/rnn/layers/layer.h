@@ -22,9 +22,8 @@ ForwardRecurrence begin_forward(Context& context, const ForwardParams& params, c
 BackwardRecurrence begin_backward(Context& context, const BackwardParams& params);
 // Has the recurrence add up the biases' gradients, if its plan can and that saves a pass.
 void provide_bias_sums(Context& context, BackwardRecurrence& params, const Plan& plan);
-// These two come after the recurrence.
-void form_input_gradient(Context& context, const BackwardRecurrence& params);
-void form_parameter_gradients(Context& context, std::span<const BackwardRecurrence> layers);
+// After the recurrences: the gradients of each layer's parameters, and of the last one's input.
+void form_gradients(Context& context, std::span<const BackwardRecurrence> layers);
 
 // Some of the H-wide blocks in one direction of a [rows, D, blocks, H] array.
 MatrixView blocks_of(const Layer& layer, const void* data, int blocks, int direction, int first, int count);

@@ -120,28 +120,38 @@ void hand_over(Context& context, const Layer& layer, const Rows& rows, const voi
       {.dtype = layer.dtype, .allow_tf32 = layer.allow_tf32, .batches = rows.runs, .workspace = workspace});
 }
 
+template <class Recurrence>
+RunWindow prepare_windows(Context& context, Recurrence& recurrence, const Plan& plan) {
+  recurrence.window.carry = allocate_carry(context, recurrence.layer);
+  if (plan.strategy == Strategy::Stepwise) return prepare_stepwise(context, recurrence);
+  recurrence = for_persistent(context, recurrence, plan);
+  return [&](int first, int end, const auto& await_input) {
+    await_input();
+    recurrence.window.first = first, recurrence.window.end = end;
+    run_persistent(context, recurrence, plan);
+  };
+}
+
 // Takes each chunk through the recurrences in their order. `feed(i, rows, workspace)` comes before the i-th,
 // if not the first.
 template <class Recurrence, class Feed>
 void run_overlapped(Context& context, std::vector<Recurrence> recurrences, const Plan& plan,
                     const std::vector<Chunk>& chunks, Feed feed) {
-  for (Recurrence& recurrence : recurrences) {
-    recurrence = for_persistent(context, recurrence, plan);
-    recurrence.window.carry = allocate_carry(context, recurrence.layer);
-  }
+  std::vector<RunWindow> windows;
+  for (Recurrence& recurrence : recurrences) windows.push_back(prepare_windows(context, recurrence, plan));
   constexpr size_t kWorkspaceBytes = 1 << 20;  // for cuBLAS, on each hand-over's stream
   char* workspaces = static_cast<char*>(context.scratch((recurrences.size() - 1) * kWorkspaceBytes));
   SideStreams streams(context, 2 * recurrences.size() - 1);
   for (const Chunk& chunk : chunks) {
-    streams.switch_to(0);
     for (size_t i = 0; i < recurrences.size(); ++i) {
-      if (i > 0) {
+      streams.switch_to(2 * i);
+      windows[i](chunk.first, chunk.end, [&] {
+        if (i == 0) return;
+        streams.switch_to(2 * i - 2);
         streams.continue_on(2 * i - 1);
         feed(i, chunk.rows, {workspaces + (i - 1) * kWorkspaceBytes, kWorkspaceBytes});
         streams.continue_on(2 * i);
-      }
-      recurrences[i].window.first = chunk.first, recurrences[i].window.end = chunk.end;
-      run_persistent(context, recurrences[i], plan);
+      });
     }
   }
 }
@@ -281,9 +291,8 @@ void backward_stack(Context& context, const BackwardParams& params, const Stack&
                      layers.drop(context, top - depth + 1, rows, grad_between, grad_between);
                    });
   }
-  if (params.grad_input) form_input_gradient(context, from_top.back());
   for (int index = top; index >= 0; --index) redo_dropout(index, from_top[top - index].layer);
-  form_parameter_gradients(context, from_top);
+  form_gradients(context, from_top);
 }
 
 }  // namespace paddle_ops::rnn

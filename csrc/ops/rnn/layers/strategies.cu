@@ -33,11 +33,14 @@ void run_persistent(Context& context, const Recurrence& params, const Plan& plan
 template <class Recurrence>
 bool run_recurrence(Context& context, const Recurrence& params, const Plan& plan) {
   const ScratchScope scope(context);
-  if (plan.strategy == Strategy::Stepwise) return run_stepwise(context, params), true;
+  const auto run_stepwise = [&] {
+    prepare_stepwise(context, params)(0, params.layer.sequences.steps, [] {});
+  };
+  if (plan.strategy == Strategy::Stepwise) return run_stepwise(), true;
   try {
     return run_persistent(context, for_persistent(context, params, plan), plan), true;
   } catch (const NotResident&) {
-    return run_stepwise(context, params), false;
+    return run_stepwise(), false;
   }
 }
 

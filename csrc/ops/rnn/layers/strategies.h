@@ -1,6 +1,8 @@
 // The host's way into each strategy.
 #pragma once
 
+#include <functional>
+
 #include "api/context.h"
 #include "ops/rnn/common/recurrence.h"
 #include "ops/rnn/planner/planner.h"
@@ -23,8 +25,14 @@ void run_wgmma_steps(Context& context, const ForwardParams& params);
 // Fills the first G blocks of a [rows, D, blocks, H] array.
 void run_narrow_projection(Context& context, const Layer& layer, void* input_projection, int blocks);
 
-void run_stepwise(Context& context, const ForwardRecurrence& params);
-void run_stepwise(Context& context, const BackwardRecurrence& params);
+// Runs the steps from `first` to before `end`, and calls `await_input` before the first launch that reads
+// what they are fed. Windows come in the order of the pass. Where the recurrence has a carry they take no
+// scratch, and so can run on a side stream.
+using RunWindow = std::function<void(int first, int end, const std::function<void()>& await_input)>;
+
+// The result refers to both arguments.
+RunWindow prepare_stepwise(Context& context, const ForwardRecurrence& params);
+RunWindow prepare_stepwise(Context& context, const BackwardRecurrence& params);
 
 // A lone block or cluster that starts while the kernel before it still runs takes no SM that it needs. In a
 // stack it would take another layer's.

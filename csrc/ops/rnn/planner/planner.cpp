@@ -339,6 +339,20 @@ std::vector<Plan> plans_on_share(const Problem& problem, int layers, DeviceLimit
   return plans;
 }
 
+// In float64 a step's small GEMM leaves most of the card to the other layers'. 0 if they should run in turn.
+int stepwise_chunk_steps(const Problem& problem, const Plan& plan) {
+  // From some 100 stacks on an H200. A step of this many us fills the card by itself.
+  constexpr float kLongestStep = 35;
+  const int fewest_steps = problem.backward ? 4 : 2;
+  if (plan.strategy != Strategy::Stepwise || problem.dtype != DType::Float64 ||
+      problem.steps < fewest_steps || plan.microseconds > kLongestStep * problem.steps)
+    return 0;
+  // The card gains little from more chunks than these, and each costs the host as much as two steps.
+  constexpr int kFewestChunks = 4, kMostChunks = 16, kUsualSteps = 4;
+  const int steps = std::min(kUsualSteps, (problem.steps + kFewestChunks / 2) / kFewestChunks);
+  return std::max<int>(steps, ceil_div(problem.steps, kMostChunks));
+}
+
 std::optional<Overlap> find_overlap(const Problem& problem, int layers, const DeviceLimits& device,
                                     int rank) {
   if (problem.steps < 2) return std::nullopt;
@@ -349,15 +363,16 @@ std::optional<Overlap> find_overlap(const Problem& problem, int layers, const De
   if (rank > 0) {
     constexpr int kChunksForTests = 3;
     whole.insert(whole.end(), shared.begin(), shared.end());
-    if (whole.empty()) return std::nullopt;
+    whole.push_back({Strategy::Stepwise});
     return Overlap{whole[(rank - 1) % whole.size()], ceil_div(problem.steps, kChunksForTests)};
   }
 
+  const Plan alone = choose_plan(list_plans(upper, device), 0);
+  if (const int chunk_steps = stepwise_chunk_steps(upper, alone)) return Overlap{alone, chunk_steps};
+
   std::optional<Overlap> best;
-  const auto fastest = [&](const Problem& own) {
-    return choose_plan(list_plans(own, device), 0).microseconds;
-  };
-  float least = fastest(problem) + (layers - 1) * (fastest(upper) + hand_over_microseconds(problem, device));
+  float least = choose_plan(list_plans(problem, device), 0).microseconds +
+                (layers - 1) * (alone.microseconds + hand_over_microseconds(problem, device));
   if (!whole.empty() && whole[0].microseconds < least) best = {whole[0]}, least = whole[0].microseconds;
   if (const int chunks = shared.empty() ? 1 : best_chunk_count(problem, layers, shared[0], least, device);
       chunks > 1)

@@ -3,6 +3,7 @@
 // Nothing synchronises.
 #include "ops/rnn/layers/layer.h"
 #include "ops/rnn/step/finish.cuh"
+#include "runtime/independent_gemms.h"
 
 namespace paddle_ops::rnn {
 namespace {
@@ -41,17 +42,19 @@ void run_gemm_step(Context& context, const ForwardParams& params) {
   const int64_t batch = layer.sequences.batch, hidden = layer.hidden, sums = layer.cell_shape.gates * hidden;
   void* of_input = allocate_rows(context, layer, layer.cell_shape.gates);
   void* of_state = layer.initial_operand ? allocate_rows(context, layer, layer.cell_shape.gates) : nullptr;
+  IndependentGemms gemms(context);
   for (int d = 0; d < layer.directions; ++d) {
     const auto product = [&](const MatrixView& vectors, const void* weight, void* results) {
-      multiply(context, vectors, MatrixView{weight, sums, vectors.columns, vectors.columns}.t(),
-               {advance(results, layer.dtype, d * batch * sums), batch, sums, sums},
-               {layer.dtype, layer.allow_tf32});
+      gemms.add(vectors, MatrixView{weight, sums, vectors.columns, vectors.columns}.t(),
+                {advance(results, layer.dtype, d * batch * sums), batch, sums, sums},
+                {layer.dtype, layer.allow_tf32});
     };
     product(input_of(layer), layer.parameters[d].weight_ih, of_input);
     if (of_state)
       product({advance(layer.initial_operand, layer.dtype, d * batch * hidden), batch, hidden, hidden},
               layer.parameters[d].weight_hh, of_state);
   }
+  gemms.finish();
 
   const StepParams step = first_step(params);
   const LaunchShape shape{ceil_div(layer.directions * batch * step.padded_hidden, kThreads), kThreads};

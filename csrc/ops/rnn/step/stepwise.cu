@@ -41,7 +41,8 @@ bool forks(const Layer& layer) { return layer.directions > 1 && layer.sequences.
 // What the steps of one direction reuse, as GEMM operands of `sequences` rows.
 class Direction {
  public:
-  Direction(Context& context, const Layer& layer, int number, void* states, void* carry)
+  Direction(Context& context, const Layer& layer, int number, void* states, void* carry,
+            bool is_on_side_stream)
       : layer_(layer),
         number_(number),
         state_(advance(states, layer.dtype, number * layer.sequences.batch * hidden())),
@@ -50,7 +51,8 @@ class Direction {
         carry_(carry) {
     // Side streams must take no scratch of their own.
     constexpr size_t kWorkspaceBytes = 4 << 20;
-    if (forks(layer)) workspace_ = {static_cast<char*>(context.scratch(kWorkspaceBytes)), kWorkspaceBytes};
+    if (is_on_side_stream)
+      workspace_ = {static_cast<char*>(context.scratch(kWorkspaceBytes)), kWorkspaceBytes};
   }
 
   // A [blocks, batch, H] array.
@@ -90,10 +92,13 @@ class Direction {
 };
 
 // `states` is [D, batch, H].
-std::vector<Direction> directions_of(Context& context, const Layer& layer, void* states) {
-  void* carry = layer.cell_shape.states == 1 ? nullptr : allocate_carry(context, layer);
+std::vector<Direction> directions_of(Context& context, const Layer& layer, const Window& window,
+                                     void* states) {
+  const bool is_overlapped = window.carry;
+  void* carry = is_overlapped || layer.cell_shape.states == 1 ? window.carry : allocate_carry(context, layer);
   std::vector<Direction> directions;
-  for (int d = 0; d < layer.directions; ++d) directions.emplace_back(context, layer, d, states, carry);
+  for (int d = 0; d < layer.directions; ++d)
+    directions.emplace_back(context, layer, d, states, carry, is_overlapped || forks(layer));
   return directions;
 }
 
@@ -154,78 +159,86 @@ class GateKernel {
 
 }  // namespace
 
-void run_stepwise(Context& context, const ForwardRecurrence& params) {
+RunWindow prepare_stepwise(Context& context, const ForwardRecurrence& params) {
   const Layer& layer = params.layer;
   const Sequences& all = layer.sequences;
-  const GateKernel gates(context, params);
   const int direct = layer.cell_shape.direct_gates, others = layer.cell_shape.gates - direct;
   const int steps = steps_to_launch(context, all);
   void* states =
       layer.wide_states ? Direction::allocate(context, layer, layer.directions) : params.final_states[0];
-  const std::vector<Direction> directions = directions_of(context, layer, states);
-  for_each_direction(context, layer, [&](int d) {
-    const Direction& own = directions[d];
-    gates.run(own.job(0, Phase::Start), all.batch);
-    for (int index = 0; index < steps;) {
-      const int64_t sequences = sequences_at(all, index);
-      const ScratchScope workspaces(context);
-      const Gemm first(context, own.state(sequences), own.weight(0, direct).t(),
-                       own.sums(0, direct, sequences), own.options());
-      std::optional<Gemm> second;
-      if (others > 0)
-        second.emplace(context, own.operand(sequences), own.weight(direct, others).t(),
-                       own.sums(direct, others, sequences), own.options());
-      for (; index < steps && sequences_at(all, index) == sequences; ++index) {
-        first.run();
-        gates.run(own.job(index, Phase::First), sequences);
-        if (!second) continue;
-        second->run();
-        gates.run(own.job(index, Phase::Second), sequences);
+
+  return [=, &context, &layer, &all, gates = GateKernel(context, params),
+          directions = directions_of(context, layer, params.window, states)](int first_step, int end_step,
+                                                                             const auto& await_input) {
+    const int end = std::min(end_step, steps);
+    for_each_direction(context, layer, [&](int d) {
+      const Direction& own = directions[d];
+      if (first_step == 0) gates.run(own.job(0, Phase::Start), all.batch);
+      for (int index = first_step; index < end;) {
+        const int64_t sequences = sequences_at(all, index);
+        const ScratchScope workspaces(context);
+        const Gemm first(context, own.state(sequences), own.weight(0, direct).t(),
+                         own.sums(0, direct, sequences), own.options());
+        std::optional<Gemm> second;
+        if (others > 0)
+          second.emplace(context, own.operand(sequences), own.weight(direct, others).t(),
+                         own.sums(direct, others, sequences), own.options());
+        for (; index < end && sequences_at(all, index) == sequences; ++index) {
+          first.run();
+          if (index == first_step) await_input();
+          gates.run(own.job(index, Phase::First), sequences);
+          if (!second) continue;
+          second->run();
+          gates.run(own.job(index, Phase::Second), sequences);
+        }
       }
-    }
-  });
+    });
+  };
 }
 
-void run_stepwise(Context& context, const BackwardRecurrence& params) {
+RunWindow prepare_stepwise(Context& context, const BackwardRecurrence& params) {
   const Layer& layer = params.layer;
   const Sequences& all = layer.sequences;
-  const GateKernel gates(context, params);
   const int direct = layer.cell_shape.direct_gates, others = layer.cell_shape.gates - direct;
   const int steps = steps_to_launch(context, all);
   // The GEMMs add to the first state's gradient, so it has their type until the end.
   void* const wanted = params.grad_initial_states[0];
   const bool in_place = wanted && !layer.wide_states;
   void* grads = in_place ? wanted : Direction::allocate(context, layer, layer.directions);
-  const std::vector<Direction> directions = directions_of(context, layer, grads);
+  const std::vector<Direction> directions = directions_of(context, layer, params.window, grads);
   std::vector<MatrixView> weights;
   for (const Direction& own : directions)
     weights.push_back(as_right_operand(context, layer, own.weight(0, direct)));
 
-  for_each_direction(context, layer, [&](int d) {
-    const Direction& own = directions[d];
-    gates.run(own.job(steps - 1, Phase::Start), all.batch);
-    for (int index = steps - 1; index >= 0;) {
-      const int64_t sequences = sequences_at(all, index);
-      const ScratchScope workspaces(context);
-      const Gemm last(context, own.sums(0, direct, sequences), weights[d], own.state(sequences),
-                      own.options(true));
-      std::optional<Gemm> middle;
-      if (others > 0)
-        middle.emplace(context, own.sums(direct, others, sequences), own.weight(direct, others),
-                       own.operand(sequences), own.options());
-      for (; index >= 0 && sequences_at(all, index) == sequences; --index) {
-        if (index < steps - 1) gates.run(own.job(index, Phase::First), sequences);
-        if (middle) {
-          middle->run();
-          gates.run(own.job(index, Phase::Second), sequences);
+  return [=, &context, &layer, &all, gates = GateKernel(context, params)](int first_step, int end_step,
+                                                                          const auto& await_input) {
+    await_input();
+    for_each_direction(context, layer, [&](int d) {
+      const Direction& own = directions[d];
+      if (end_step >= steps) gates.run(own.job(steps - 1, Phase::Start), all.batch);
+      for (int index = std::min(end_step, steps) - 1; index >= first_step;) {
+        const int64_t sequences = sequences_at(all, index);
+        const ScratchScope workspaces(context);
+        const Gemm last(context, own.sums(0, direct, sequences), weights[d], own.state(sequences),
+                        own.options(true));
+        std::optional<Gemm> middle;
+        if (others > 0)
+          middle.emplace(context, own.sums(direct, others, sequences), own.weight(direct, others),
+                         own.operand(sequences), own.options());
+        for (; index >= first_step && sequences_at(all, index) == sequences; --index) {
+          if (index < steps - 1) gates.run(own.job(index, Phase::First), sequences);
+          if (middle) {
+            middle->run();
+            gates.run(own.job(index, Phase::Second), sequences);
+          }
+          if (index > 0 || wanted) last.run();
         }
-        if (index > 0 || wanted) last.run();
       }
-    }
-  });
-  if (in_place || !wanted) return;
-  cast::run_flat(context,
-                 {grads, wanted, layer.dtype, DType::Float32, layer.directions * all.batch * layer.hidden});
+    });
+    if (first_step > 0 || in_place || !wanted) return;
+    cast::run_flat(context,
+                   {grads, wanted, layer.dtype, DType::Float32, layer.directions * all.batch * layer.hidden});
+  };
 }
 
 }  // namespace paddle_ops::rnn
