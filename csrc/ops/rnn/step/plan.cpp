@@ -48,11 +48,14 @@ std::optional<StepKernel> plan_single_step(const Layer& layer, const DeviceLimit
 }
 
 bool skips_padding(const Layer& layer) {
-  // In float64 the stepwise strategy takes any size. Each step past two costs it as much more than a
-  // persistent one as a copy of this many weights takes.
-  constexpr int64_t kWeightsPerStep = 1 << 20;
-  return layer.dtype == DType::Float64 && !layer.cell_shape.is_own && layer.sequences.steps > 1 &&
-         count_weights(layer) >= (layer.sequences.steps - 2) * kWeightsPerStep;
+  if (layer.dtype != DType::Float64 || layer.cell_shape.is_own || layer.sequences.steps < 2) return false;
+  // In float64 only cuBLAS reads the input, and only the persistent strategies need whole packs of units.
+  if (layer.hidden % size_multiple(layer.dtype) == 0) return true;
+  // What those save and what padding costs, as the weights that take as long to copy. From 170 layers of two
+  // to eight steps on an H200.
+  constexpr int64_t kSavedInTwoSteps = 1 << 18, kSavedPerLaterStep = 1 << 20, kCostPerState = 16;
+  return count_weights(layer) + kCostPerState * layer.sequences.batch * layer.hidden >=
+         kSavedInTwoSteps + (layer.sequences.steps - 2) * kSavedPerLaterStep;
 }
 
 bool skips_padding_backward(const Layer& layer, const DeviceLimits& device) {
