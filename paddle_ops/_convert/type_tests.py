@@ -49,10 +49,11 @@ def _operands_of_type(code: CodeType) -> Iterator[tuple[list[dis.Instruction], d
             yield [], step
 
 
-def _own_tests(function: FunctionType) -> tuple[set[tuple[str, ...]], bool]:
+@functools.cache  # disassembling is slow, and many of a model's methods reach the same helpers
+def _own_tests(outermost: CodeType) -> tuple[set[tuple[str, ...]], bool]:
     paths, has_others = set(), False
-    may_test = {"type", "__class__"} & names_in(function.__code__)
-    for code in nested_code(function.__code__) if may_test else ():
+    may_test = {"type", "__class__"} & names_in(outermost)
+    for code in nested_code(outermost) if may_test else ():
         for operand, user in _operands_of_type(code):
             if user.opname in _LOADS_ATTRIBUTE and user.argval in _NAMES:
                 continue
@@ -104,7 +105,7 @@ def _classes_in(values: Iterable[Any]) -> set[type]:
 
 
 def _tests_in(function: FunctionType, owner: type, depth: int = 0) -> _Tests:
-    (paths, has_others), named = _own_tests(function), _named_by(function, owner)
+    (paths, has_others), named = _own_tests(function.__code__), _named_by(function, owner)
     names: set[str] = set()
     classes: set[type] = set()
     for helper in _functions_in(named) if depth < _DEEPEST_HELPER else ():
