@@ -322,6 +322,8 @@ class Operations(Attributes):
     def is_same(self, left: Any, right: Any) -> bool:
         """The operator `is`. A guard on the type has told each Value from every constant."""
         values = [each for each in (left, right) if type(each) is Value]
+        if len(values) == 1 and values[0].op == "float" and (left is None or right is None):
+            return False  # other steps, such as a child's call, may give None
         if any(each.is_step for each in values) or Bound in (type(left), type(right)):
             raise Unreadable("it compares a result by identity")
         if len(values) == 2:

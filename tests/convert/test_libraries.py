@@ -46,6 +46,7 @@ NORMS = {
     "timm_2d": (lambda: timm().LayerNorm2d(WIDTH), IMAGE),
     "timm_rms": (lambda: timm().RmsNorm(WIDTH), SEQUENCE),
     "timm_rms_2d": (lambda: timm().RmsNorm2d(WIDTH), IMAGE),
+    "timm_rms_2d_fp32": (lambda: timm().RmsNorm2dFp32(WIDTH), IMAGE),
     "torchvision_2d": (lambda: pytest.importorskip("torchvision.models.convnext").LayerNorm2d(WIDTH), IMAGE),
 }
 LINEARS = {
@@ -149,7 +150,9 @@ def test_a_norm_keeps_the_strides_of_heads_and_of_channels_last(name, computing_
         assert ours(x).squeeze().stride() == stock(x).squeeze().stride()
 
 
-@pytest.mark.parametrize("name", ["imagegpt", "timm", "timm_2d", "timm_rms", "timm_rms_2d"])
+@pytest.mark.parametrize(
+    "name", ["imagegpt", "timm", "timm_2d", "timm_rms", "timm_rms_2d", "timm_rms_2d_fp32"]
+)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_norm_keeps_its_dtype_under_autocast(name, dtype, computing_device, monkeypatch):
     monkeypatch.setattr(timm().fast_norm, "_USE_FAST_NORM", True)
