@@ -65,6 +65,9 @@ def convert(
             training mode, it then returns its loss and no logits.
     """
     _check_model("convert", model)
+    for option, function in {"report": report, "skip": skip}.items():
+        if function and not callable(function):
+            raise TypeError(f"convert: {option} must be a function, but is a {type(function).__name__}")
     every_name = list(_walk(model))
     first_names: dict[int, tuple[str, Module]] = {}
     for name, module in every_name:

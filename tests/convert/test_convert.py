@@ -198,6 +198,14 @@ def test_only_modules_convert():
             function(torch.ones(1))
 
 
+@pytest.mark.parametrize("options", [{"report": True}, {"skip": ["0"]}], ids=str)
+def test_an_option_that_is_no_function_is_refused_before_any_change(options):
+    model = torch.nn.Sequential(torch.nn.Linear(3, 3))
+    with pytest.raises(TypeError, match=f"{next(iter(options))} must be a function"):
+        po.convert(model, **options)
+    assert type(model[0]) is torch.nn.Linear
+
+
 def test_converted_model_compiles_to_one_graph(device):
     torch.compiler.reset()
     model, x = po.convert(Model().to(device)), randn(5, 3, 6, device=device)
