@@ -74,7 +74,7 @@ def cached_kernel(*arguments: str) -> tuple[bytes, bytes]:
 
 
 def _store(file: Path, content: bytes) -> None:
-    """Processes that race write the same bytes, and none sees half a file. The cache is optional."""
+    """Processes that race write the same kernel, and none sees half a file. The cache is optional."""
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as partial:

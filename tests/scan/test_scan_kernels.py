@@ -52,13 +52,20 @@ def test_nvrtc_compiles_the_generated_source(cell, header, kernel):
 def test_the_cache_is_keyed_on_the_source_and_survives_damage(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     others = ("step/gates.cuh", "forward_gates<float, Own, 1>", "sm_80")
-    first = compiler.cached_kernel(source_of(light_gru), *others)
+    compiled, compile_kernel = [], compiler.compile_kernel
+    monkeypatch.setattr(
+        compiler, "compile_kernel", lambda *args: compiled.append(compile_kernel(*args)) or compiled[-1]
+    )
+
+    def cached(cell):
+        return compiler.cached_kernel(source_of(cell), *others)
+
+    # NVRTC's names of internal symbols vary, so only a kernel from the cache has the same bytes again.
+    assert [cached(light_gru)] == compiled
     [file] = tmp_path.glob("*/scan/*")
     file.write_bytes(file.read_bytes()[:-1])
-    assert compiler.cached_kernel(source_of(light_gru), *others) == first
-    assert compiler.cached_kernel(source_of(slstm), *others) != first
-    monkeypatch.setattr(compiler, "compile_kernel", None)
-    assert compiler.cached_kernel(source_of(light_gru), *others) == first
+    assert [cached(light_gru), cached(slstm)] == compiled[1:]
+    assert cached(light_gru) == compiled[1] and len(compiled) == 3
 
 
 @pytest.fixture
