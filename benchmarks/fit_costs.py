@@ -90,7 +90,6 @@ class Recurrent:
     backward: bool
     steps: int
     input_size: int
-    has_state: bool = True
 
     estimates_whole_call: ClassVar = False  # what every plan spends alike is left out
 
@@ -125,7 +124,7 @@ class Recurrent:
         make = functools.partial(torch.randn, dtype=self.dtype, device=device)
         x, state = make(self.steps, self.batch, self.input_size), make(1, self.batch, self.hidden)
         states = (state, state.clone()) if self.cell == "lstm" else state
-        call: Callable[[], Any] = functools.partial(layer, x, states if self.has_state else None)
+        call: Callable[[], Any] = functools.partial(layer, x, states)
         if self.backward:
             state.requires_grad_()
             output = call()[0]
@@ -143,8 +142,6 @@ class Step(Recurrent):
         """Of over four sequences, and reset-after: for the others, the planner overrules the ranking."""
         batch, hidden = draw_size(generator, 5, 4096), draw_size(generator, 8, 2048)
         cell = generator.choice(["gru", "lstm", "rnn"])
-        # Without a state there is one GEMM less, which tells its latency from that of the last launch.
-        has_state = generator.random() < 0.7
         return cls(
             cell,
             batch,
@@ -154,11 +151,10 @@ class Step(Recurrent):
             backward=False,
             steps=1,
             input_size=hidden,
-            has_state=has_state,
         )
 
     def plans(self, card: Any, trial: Any = None) -> list[Plan]:
-        options = (self.dtype, self.tf32, self.reset_after, self.cell, self.has_state)
+        options = (self.dtype, self.tf32, self.reset_after, self.cell)
         return extension.plans.rnn_step(card, self.batch, self.hidden, *options, trial)
 
 

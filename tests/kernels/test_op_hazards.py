@@ -256,6 +256,18 @@ def test_an_infinite_input_saturates_the_gates_of_a_padded_layer(steps, hidden):
     torch.testing.assert_close(ours.cuda()(x.cuda()), stock(x), check_device=False)
 
 
+@over([path for cell in ("gru", "lstm") for path in paths_of(cell) if not path.options.get("masked")])
+def test_a_nan_in_weight_hh_shows_without_an_initial_state(path):
+    x, *_, weight_ih, weight_hh, bias_ih, bias_hh = path.make_inputs()
+    weight_hh[1, 2] = NAN
+    options = {name: value for name, value in path.options.items() if name != "masked"}
+    got, want = (
+        getattr(namespace, path.op)(x, None, weight_ih, weight_hh, bias_ih, bias_hh, **options)[0].isnan()
+        for namespace in (po, references)
+    )
+    assert want[0].any() and torch.equal(got, want)
+
+
 @over([path for cell in ("gru", "lstm", "rnn") for path in paths_of(cell, masked=True)])
 def test_no_gradient_crosses_a_reset(path):
     x, *others = path.make_inputs()

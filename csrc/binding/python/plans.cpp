@@ -47,8 +47,7 @@ rnn::CellOptions cell_named(std::string_view name, bool reset_after) {
 
 // The step's input has the state's size.
 auto plan_rnn_step(Card card, int64_t batch, int hidden, at::ScalarType dtype, bool allow_tf32,
-                   bool reset_after, std::string_view cell, bool has_state, CostConstants* trial) {
-  const void* any_address = &card;  // a planner asks only whether there is one
+                   bool reset_after, std::string_view cell, CostConstants* trial) {
   const rnn::Layer layer{.dtype = to_dtype(dtype),
                          .allow_tf32 = allow_tf32,
                          .cell = cell_named(cell, reset_after),
@@ -56,8 +55,7 @@ auto plan_rnn_step(Card card, int64_t batch, int hidden, at::ScalarType dtype, b
                          .sequences = {1, batch, batch},
                          .input_size = hidden,
                          .hidden = hidden,
-                         .directions = 1,
-                         .initial_operand = has_state ? any_address : nullptr};
+                         .directions = 1};
   return binding::planners().rnn_step(layer, card, trial);
 }
 
@@ -137,7 +135,7 @@ void bind_plans(py::module_ plans) {
   plans.def("fc", plan_fc, "card"_a, "m"_a, "k"_a, "n"_a, "dtype"_a, "transposed"_a, "activation"_a,
             "allow_tf32"_a = false, "trial"_a = nullptr, "transposed_input"_a = false);
   plans.def("rnn_step", plan_rnn_step, "card"_a, "batch"_a, "hidden"_a, "dtype"_a, "allow_tf32"_a,
-            "reset_after"_a, "cell"_a, "has_state"_a = true, "trial"_a = nullptr);
+            "reset_after"_a, "cell"_a, "trial"_a = nullptr);
   plans.def("rnn", plan_rnn, "card"_a, "steps"_a, "batch"_a, "hidden"_a, "directions"_a, "dtype"_a,
             "allow_tf32"_a, "reset_after"_a, "backward"_a, "input_size"_a, "trial"_a = nullptr,
             "cell"_a = "gru", "has_lengths"_a = false, "packed_rows"_a = 0, "layers"_a = 1,

@@ -16,7 +16,7 @@ class StepEstimator {
         batch_(layer.sequences.batch),
         size_(size_of(layer.dtype)),
         gates_(layer.cell_shape.gates),
-        depth_(layer.input_size + (layer.initial_operand ? layer.hidden : 0)),
+        depth_(layer.input_size + layer.hidden),
         kibibytes_(depth_ * size_ / 1024),
         unaligned_((layer.input_size | layer.hidden) % (kPackBytes / size_)),
         tensor_cores_(uses_tensor_cores(layer.dtype, layer.allow_tf32, device)) {}
@@ -59,8 +59,7 @@ class StepEstimator {
   float gemms() const {
     constexpr int64_t kNarrowestTile = 32;
     const float sums = memory_microseconds(float(batch_) * gates_ * layer_.hidden * size_, device_);
-    const float direction = (layer_.initial_operand ? 2 : 1) * latency() +
-                            cost_("step_gemms.depth", 0.79, "us/KiB") * kibibytes_ +
+    const float direction = 2 * latency() + cost_("step_gemms.depth", 0.79, "us/KiB") * kibibytes_ +
                             per_billion() * billions_per_sm(std::max(batch_, kNarrowestTile)) +
                             cost_("step_gemms.memory", 4.2, "x the sums' memory time") * sums;
     return latency() + layer_.directions * direction;

@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kThreads) dot_step(PADDLE_OPS_GRID_CONSTANT St
                 stride = of_state ? layer.hidden : layer.input_stride();
   Real sums[kRows][kGates] = {};
 #pragma unroll 2
-  for (int64_t k = threadIdx.x % kWarpSize * kWidth; vectors && k < depth; k += kWarpSize * kWidth) {
+  for (int64_t k = threadIdx.x % kWarpSize * kWidth; k < depth; k += kWarpSize * kWidth) {
     Values<T, kWidth> weights[kGates];
     for (int gate = 0; gate < kGates; ++gate) {
       weights[gate] = load_values<kWidth>(weight + (gates_of<Cell>(layer).offset(gate) + unit) * depth + k);
@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kThreads) dot_step(PADDLE_OPS_GRID_CONSTANT St
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       const int64_t at = (first_vector + min(first + row, batch - 1)) * stride + k;
-      const auto vector = load_values<kWidth>(vectors + at);
+      const auto vector = load_or_zero<T, kWidth>(vectors, at);
       const auto operand = kGates > kShape.direct_gates && of_state
                                ? load_values<kWidth>(static_cast<const T*>(step.operands) + at)
                                : vector;

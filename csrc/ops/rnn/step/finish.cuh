@@ -1,4 +1,6 @@
 // What the one-step kernels share: from the products of the input and the state to a step's results.
+//
+// Without an initial state they multiply zeros, so that a NaN among the weights shows as it does in torch.
 #pragma once
 
 #include "ops/rnn/cells/built_in.cuh"
@@ -14,7 +16,7 @@ enum class Pass { Operand, Results };
 struct StepParams : ForwardParams {
   Pass pass;
   int padded_hidden;  // the width of the saved gates, whose padding must be zero
-  void* operands;     // [D, batch, H], or null without an initial state
+  void* operands;     // [D, batch, H]
   void* carry;        // between the steps of a cell with more states than its output
   int time = 0;
   int previous_time = -1;  // whose output is the state, or -1 for the initial state
@@ -30,7 +32,7 @@ template <class Run>
 void for_each_pass(Context& context, const ForwardParams& params, Run run) {
   const Layer& layer = params.layer;
   StepParams step = first_step(params);
-  if (layer.cell_shape.exchanges() == 2 && layer.initial_operand) {
+  if (layer.cell_shape.exchanges() == 2) {
     step.operands =
         context.scratch(layer.directions * layer.sequences.batch * layer.hidden * size_of(layer.dtype));
     step.pass = Pass::Operand;

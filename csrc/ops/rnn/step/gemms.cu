@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// Both products are [D, batch, G H]. Without an initial state, the second is null.
+// Both products are [D, batch, G H].
 template <class T, class Cell>
 __global__ void __launch_bounds__(kThreads)
     finish_step(PADDLE_OPS_GRID_CONSTANT StepParams step, const T* of_input, const T* of_state) {
@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kThreads)
     const int64_t at = (row * kShape.gates + gate) * layer.hidden + min(unit, layer.hidden - 1);
     const int recurrent = kShape.recurrent_sum(gate);
     slots[gate] = load_values<1>(of_input + at);
-    slots[recurrent] = slots[recurrent] + zero_if(before.flags.reset, load_or_zero<T, 1>(of_state, at));
+    slots[recurrent] = slots[recurrent] + zero_if(before.flags.reset, load_values<1>(of_state + at));
   }
   own.finish(layer.cell, sequence, slots, before);
 }
@@ -41,7 +41,13 @@ void run_gemm_step(Context& context, const ForwardParams& params) {
   const Layer& layer = params.layer;
   const int64_t batch = layer.sequences.batch, hidden = layer.hidden, sums = layer.cell_shape.gates * hidden;
   void* of_input = allocate_rows(context, layer, layer.cell_shape.gates);
-  void* of_state = layer.initial_operand ? allocate_rows(context, layer, layer.cell_shape.gates) : nullptr;
+  void* of_state = allocate_rows(context, layer, layer.cell_shape.gates);
+  const void* states = layer.initial_operand;
+  if (!states) {
+    void* zeros = allocate_rows(context, layer, 1);
+    fill_bytes(context, zeros, layer.directions * batch * hidden * size_of(layer.dtype), 0);
+    states = zeros;
+  }
   IndependentGemms gemms(context);
   for (int d = 0; d < layer.directions; ++d) {
     const auto product = [&](const MatrixView& vectors, const void* weight, void* results) {
@@ -50,9 +56,8 @@ void run_gemm_step(Context& context, const ForwardParams& params) {
                 {layer.dtype, layer.allow_tf32});
     };
     product(input_of(layer), layer.parameters[d].weight_ih, of_input);
-    if (of_state)
-      product({advance(layer.initial_operand, layer.dtype, d * batch * hidden), batch, hidden, hidden},
-              layer.parameters[d].weight_hh, of_state);
+    product({advance(states, layer.dtype, d * batch * hidden), batch, hidden, hidden},
+            layer.parameters[d].weight_hh, of_state);
   }
   gemms.finish();
 

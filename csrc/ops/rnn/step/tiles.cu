@@ -48,7 +48,8 @@ class TileProduct {
   }
 
   // Adds the product of the tile's rows of vectors[batch, depth] and of weight[G H, depth], for the joint
-  // gates, the others, or all. The vectors lie `stride` apart. Rows past the last keep what the stage held.
+  // gates, the others, or all. The vectors lie `stride` apart, and are zeros if null. Rows past the last keep
+  // what the stage held.
   __device__ void add(const Layer& layer, const T* vectors, int64_t stride, int64_t first_sequence,
                       const T* weight, int first_unit, int64_t depth, bool to_joint, bool to_others) {
     const int own = threadIdx.x % kRowPacks * kWidth;
@@ -62,7 +63,9 @@ class TileProduct {
       const bool exists = is_vector ? first_sequence + row < layer.sequences.batch : unit < layer.hidden;
       const int64_t index =
           is_vector ? first_sequence + row : gates_of<Cell>(layer).offset(in_weight / kTile.units()) + unit;
-      sources[i] = (is_vector ? vectors : weight) + (exists ? index * (is_vector ? stride : depth) : 0) + own;
+      const bool is_read = exists && (vectors || !is_vector);
+      sources[i] = (is_vector && vectors ? vectors : weight) +
+                   (is_read ? index * (is_vector ? stride : depth) : 0) + own;
       present |= exists << i;
     }
 
@@ -72,7 +75,8 @@ class TileProduct {
       await_copies<kStages - 2>();
       __syncthreads();
       if (k < depth)
-        copy(sources, present, k, min(depth - k, int64_t(2 * kDepth)) - own, depth % kWidth == 0, filling);
+        copy(sources, present, !vectors, k, min(depth - k, int64_t(2 * kDepth)) - own, depth % kWidth == 0,
+             filling);
       commit_copies();
       filling = filling == (kStages - 1) * kStageBytes ? 0 : filling + kStageBytes;
       if (k < (kStages - 1) * kDepth) continue;
@@ -111,22 +115,24 @@ class TileProduct {
   }
 
   // A pack of each source, of which `count` elements exist.
-  __device__ void copy(const T* const (&sources)[kCopies], unsigned present, int64_t k, int count,
-                       bool aligned, int stage) const {
+  __device__ void copy(const T* const (&sources)[kCopies], unsigned present, bool zeroes_vectors, int64_t k,
+                       int count, bool aligned, int stage) const {
     const auto slot = [&](int i) { return slots_.at<T>(stage + i * kRowsAtOnce * kRowBytes); };
+    const auto is_zero = [&](int i) { return zeroes_vectors && i * kRowsAtOnce < kTile.sequences(); };
     if (aligned) {
 #pragma unroll
       for (int i = 0; i < kCopies; ++i) {
-        if (present >> i & 1) copy_async<kPackBytes>(slot(i), sources[i] + k, count > 0);
+        if (present >> i & 1) copy_async<kPackBytes>(slot(i), sources[i] + k, count > 0 && !is_zero(i));
       }
     } else if (count >= 2 * kWidth) {
       Pack<T, kWidth> packs[kCopies];
 #pragma unroll
       for (int i = 0; i < kCopies; ++i) packs[i] = load_unaligned_pack<kWidth>(sources[i] + k);
-      for (int i = 0; i < kCopies; ++i) store_pack(slot(i), packs[i]);
+      for (int i = 0; i < kCopies; ++i) store_pack(slot(i), is_zero(i) ? Pack<T, kWidth>{} : packs[i]);
     } else {
 #pragma unroll
-      for (int i = 0; i < kCopies; ++i) store_pack(slot(i), load_elements<kWidth>(sources[i] + k, count));
+      for (int i = 0; i < kCopies; ++i)
+        store_pack(slot(i), load_elements<kWidth>(sources[i] + k, is_zero(i) ? 0 : count));
     }
   }
 
@@ -201,9 +207,9 @@ __global__ void __launch_bounds__(step_tile(kLarge).threads(), sizeof(T) == 8 ? 
       kShape.sums() - kShape.gates;  // gates whose product with the state is a sum of its own
   WarpSums<T> recurrent[std::max(kApart, 1)] = {};
 #pragma unroll 1
-  for (int term = !layer.initial_operand ? kInput : has_operand ? kOperand : kState; term <= kInput; ++term) {
-    const T* states = static_cast<const T*>(term == kState ? layer.initial_operand : step.operands) +
-                      state_offset(layer, direction, 0, 0);
+  for (int term = has_operand ? kOperand : kState; term <= kInput; ++term) {
+    const T* states = static_cast<const T*>(term == kState ? layer.initial_operand : step.operands);
+    if (states) states += state_offset(layer, direction, 0, 0);
     product.add(layer, term == kInput ? static_cast<const T*>(layer.input) : states,
                 term == kInput ? layer.input_stride() : layer.hidden, first_sequence,
                 static_cast<const T*>(term == kInput ? parameters.weight_ih : parameters.weight_hh),

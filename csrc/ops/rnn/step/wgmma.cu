@@ -35,8 +35,8 @@ __global__ void __launch_bounds__(threads(Cell::shape().gates), 1)
   const int first_unit = blockIdx.x % across * kUnits, first_sequence = blockIdx.x / across * kSequences;
   Pipeline pipeline(stages(kGroups, kShape.gates));
   if (pipeline.is_producer()) {
-    for (const CUtensorMap* map : {&state.weight, &input.vectors, &input.weight}) prefetch_map(*map);
-    if (state.depth > 0) prefetch_map(state.vectors);
+    for (const CUtensorMap* map : {&state.vectors, &state.weight, &input.vectors, &input.weight})
+      prefetch_map(*map);
   }
   // The sums of the state alone are ready first, so they lie after the stages, and the others over them.
   float* staged = reinterpret_cast<float*>(pipeline.memory_after() - kShape.gates * sum_bytes(kGroups));
@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(threads(Cell::shape().gates), 1)
   if (pipeline.is_consumer()) {
     const bool was_reset[] = {StepFlags(step, first_sequence + pipeline.first_row()).reset,
                               StepFlags(step, first_sequence + pipeline.first_row() + 8).reset};
-    if (state.depth > 0) pipeline.multiply(sums, ceil_div(state.depth, Pipeline::kDepth));
+    pipeline.multiply(sums, ceil_div(state.depth, Pipeline::kDepth));
 #pragma unroll
     for (auto& four : sums) {
       for (int i = 0; i < 4; ++i) four[i] = was_reset[i / 2] ? 0 : four[i];
@@ -113,11 +113,12 @@ void run_wgmma_steps(Context& context, const ForwardParams& params) {
     const Parameters<const void*>& parameters = layer.parameters[d];
     Term input{map_rows(layer.input, layer.input_size, layer.input_stride()),
                map_weight(parameters.weight_ih, layer.input_size), 0, int(layer.input_size)};
-    Term state{.weight = map_weight(parameters.weight_hh, hidden)};
+    // A step past the input's last reads as zeros.
+    Term state{input.vectors, map_weight(parameters.weight_hh, hidden), all.steps, int(hidden)};
     if (layer.initial_operand) {
       const void* initial = advance(layer.initial_operand, layer.dtype, d * all.batch * hidden);
       state.vectors = make_tensor_map({initial, hidden, all.batch, hidden}, layer.dtype, sequences);
-      state.depth = hidden;
+      state.time = 0;
     }
     const CUtensorMap outputs =
         map_rows(advance(params.output, layer.dtype, d * hidden), hidden, layer.directions * hidden);
