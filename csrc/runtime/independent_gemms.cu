@@ -15,6 +15,7 @@ void IndependentGemms::add(const MatrixView& a, const MatrixView& b, const Matri
 }
 
 void IndependentGemms::finish() {
+  if (waiting_.empty()) return;
   constexpr int kMostStreams = 8;  // as many as CUDA runs side by side
   const ScratchScope workspaces(context_);
   std::deque<Gemm> gemms;
@@ -24,7 +25,6 @@ void IndependentGemms::finish() {
     chains.push_back(chains.empty() ? 0 : chains.back() + !options.accumulate);
   }
   waiting_.clear();
-  if (gemms.empty()) return;
 
   const int streams = std::min(chains.back() + 1, kMostStreams);
   std::optional<SideStreams> side_streams;

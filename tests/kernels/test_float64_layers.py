@@ -8,23 +8,24 @@ import paddle_ops as po
 
 from support.accuracy import assert_threads_equal_the_serial_run, outputs_and_gradients
 from support.launches import kernels, plan_rank
-from support.modules import results, twins
+from support.modules import every_layer, results, twins
 from support.tensors import randn
 
 pytestmark = pytest.mark.gpu
-every_layer = pytest.mark.parametrize("name", ["GRU", "LSTM", "RNN"])
+UNPADDED = [(2, 3, 8), (2, 5, 601), (2, 8, 601), (3, 901, 777)]
 
 
 @every_layer
 @pytest.mark.parametrize("layers", [1, 3])
 @pytest.mark.parametrize("bidirectional", [False, True])
-@pytest.mark.parametrize(("steps", "size", "hidden"), [(2, 3, 8), (2, 5, 601), (2, 8, 601), (3, 901, 777)])
-def test_a_few_steps_run_without_padding(name, layers, bidirectional, steps, size, hidden):
+@pytest.mark.parametrize(("steps", "size", "hidden"), [*UNPADDED, (2, 5, 7), (2, 8, 9), (3, 601, 777)])
+def test_a_few_steps_with_padding_and_without(name, layers, bidirectional, steps, size, hidden):
     ours, stock = (
         each.cuda().double() for each in twins(name, size, hidden, layers, bidirectional=bidirectional)
     )
     x = randn(steps, 3, size, dtype=torch.float64).requires_grad_()
-    assert "repack" not in kernels(results, ours, [x], x)
+    if (steps, size, hidden) in UNPADDED:
+        assert "repack" not in kernels(results, ours, [x], x)
     for given in (lambda: x, lambda: pack_padded_sequence(x, [steps, steps, 1])):
         torch.testing.assert_close(*(results(module, [x], given()) for module in (ours, stock)))
 

@@ -12,11 +12,9 @@ import paddle_ops as po
 
 from support.accuracy import outputs_and_gradients, relative_error
 from support.launches import capabilities, card, kernels, plan_rank
-from support.modules import assert_close, results, twins
+from support.modules import assert_close, every_layer, results, twins
 from support.paths import over, stack_path
 from support.tensors import randn
-
-every_layer = pytest.mark.parametrize("name", ["GRU", "LSTM", "RNN"])
 
 
 @pytest.mark.gpu

@@ -11,6 +11,7 @@ import paddle_ops as po
 
 from support.accuracy import Oracle, outputs_and_gradients, relative_error
 from support.launches import kernels, poisoned
+from support.modules import every_layer
 from support.ops import differentiable_ops, make
 from support.paths import every_strategy, over
 from support.tensors import randn
@@ -116,7 +117,7 @@ def test_autocast(dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["GRU", "LSTM", "RNN"])
+@every_layer
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("cudnn", [True, False])
 def test_a_converted_recurrent_layer_has_torchs_dtypes_and_error(name, dtype, cudnn):

@@ -10,7 +10,7 @@ import paddle_ops as po
 
 from support.accuracy import relative_error
 from support.launches import kernels
-from support.modules import assert_close, results, twins
+from support.modules import assert_close, every_layer, results, twins
 from support.tensors import randn
 
 MODULES = [
@@ -115,7 +115,7 @@ def test_options_reach_the_op_and_survive_a_pickle(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("batch", "hidden"), [(1, 256), (32, 256), (64, 16)])
-@pytest.mark.parametrize("name", ["GRU", "LSTM", "RNN"])
+@every_layer
 def test_error_after_2000_steps_is_within_twice_cudnns(tf32, name, dtype, batch, hidden):
     ours, stock = (module.to("cuda", dtype) for module in twins(name, 64, hidden))
     x = randn(2000, batch, 64, dtype=dtype)

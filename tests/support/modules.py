@@ -1,11 +1,14 @@
 """Modules of ours beside torch's."""
 
+import pytest
 import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_leaves
 
 import paddle_ops as po
+
+every_layer = pytest.mark.parametrize("name", ["GRU", "LSTM", "RNN"])
 
 
 def twins(name, *args, **kwargs):

@@ -50,14 +50,13 @@ void run_gemm_step(Context& context, const ForwardParams& params) {
   }
   IndependentGemms gemms(context);
   for (int d = 0; d < layer.directions; ++d) {
-    const auto product = [&](const MatrixView& vectors, const void* weight, void* results) {
-      gemms.add(vectors, MatrixView{weight, sums, vectors.columns, vectors.columns}.t(),
-                {advance(results, layer.dtype, d * batch * sums), batch, sums, sums},
+    const auto product = [&](const MatrixView& vectors, const MatrixView& weight, void* results) {
+      gemms.add(vectors, weight.t(), {advance(results, layer.dtype, d * batch * sums), batch, sums, sums},
                 {layer.dtype, layer.allow_tf32});
     };
-    product(input_of(layer), layer.parameters[d].weight_ih, of_input);
+    product(input_of(layer), weight_ih_of(layer, d), of_input);
     product({advance(states, layer.dtype, d * batch * hidden), batch, hidden, hidden},
-            layer.parameters[d].weight_hh, of_state);
+            {layer.parameters[d].weight_hh, sums, hidden, hidden}, of_state);
   }
   gemms.finish();
 
