@@ -34,7 +34,8 @@ __global__ void __launch_bounds__(kThreads) dot_step(PADDLE_OPS_GRID_CONSTANT St
   const int64_t first_vector = of_state ? direction * batch : 0,
                 stride = of_state ? layer.hidden : layer.input_stride();
   Real sums[kRows][kGates] = {};
-#pragma unroll 2
+  constexpr int kUnrolling = kRows * kWidth > 16 ? 1 : 2;  // 2 slows four rows of 16-bit packs by 28%
+#pragma unroll kUnrolling
   for (int64_t k = threadIdx.x % kWarpSize * kWidth; k < depth; k += kWarpSize * kWidth) {
     Values<T, kWidth> weights[kGates];
     for (int gate = 0; gate < kGates; ++gate) {
